@@ -1,0 +1,1 @@
+"""RWKV-7 for Hugging Face transformers."""
