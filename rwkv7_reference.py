@@ -1,0 +1,145 @@
+"""The WKV operator in plain PyTorch: the specification, and the path that CPUs and MPS take.
+
+`step` is the recurrence itself. `chunked` gives the same result a chunk at a time (docs/derivation.md).
+Both work in FP32 and are differentiable.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+CHUNK = 32
+
+
+def wkv(
+    r: Tensor,
+    w_log: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    return_state: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """`rwkv7_kernels.rwkv7` on checked arguments. The final state may be None when it is not asked for."""
+    device = r.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return wkv(r, w_log, k, v, a, b, state, return_state, cu_seqlens)
+
+    batch, length, heads, size = r.shape
+    inputs = [x.float() for x in (r, w_log, k, v, a, b)]
+    if state is None and (cu_seqlens is None or return_state):
+        state = inputs[0].new_zeros(batch if cu_seqlens is None else len(cu_seqlens) - 1, heads, size, size)
+    if cu_seqlens is not None:
+        y, state = packed(inputs, state, cu_seqlens)
+    else:
+        assert state is not None
+        y, state = step(inputs, state) if length == 1 else chunked(inputs, state)
+    return y.to(v.dtype), state
+
+
+def step(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    """One token: `S = S diag(w) + (S a) b^T + v k^T`, then `y = S r`."""
+    r, w_log, k, v, a, b = (x.transpose(1, 2) for x in inputs)  # row vectors, [B, H, 1, N]
+    u = a @ state.mT
+    state = (state * w_log.exp()).addcmul_(u.mT, b).addcmul_(v.mT, k)
+    return (r @ state.mT).transpose(1, 2), state
+
+
+def chunked(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    """Sequences of one length, side by side."""
+    length = inputs[0].shape[1]
+    outputs = []
+    for chunk in _solve_chunks([_split(x) for x in inputs]):
+        y, state = _advance(state, *chunk)
+        outputs.append(y)
+    return torch.cat(outputs, dim=1)[:, :length].contiguous(), state
+
+
+def packed(inputs: list[Tensor], states: Tensor | None, cu_seqlens: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Sequences laid end to end. Each is moved to the start of a chunk, so that no chunk holds two."""
+    _, length, heads, size = inputs[0].shape
+    starts, stops = cu_seqlens[:-1].long(), cu_seqlens[1:].long()
+    counts = (stops - starts + CHUNK - 1) // CHUNK
+    ends = counts.cumsum(0)
+    # A traced program cannot read the number of chunks, so it takes the most that there can be.
+    total = length // CHUNK + min(len(counts), length) if torch.compiler.is_compiling() else int(ends[-1])
+
+    index = torch.arange(max(total, 1), device=ends.device)
+    owner = torch.searchsorted(ends, index, right=True).clamp(max=len(counts) - 1)
+    rank = index - (ends - counts)[owner]
+    tokens = (starts[owner] + rank * CHUNK)[:, None] + torch.arange(CHUNK, device=ends.device)
+    tokens = torch.where(tokens < stops[owner, None], tokens, length).flatten()  # `length` is a token of zeros
+
+    state = zero = inputs[0].new_zeros(1, heads, size, size)
+    initials = [zero] * len(index) if states is None else states[owner].split(1)
+    chunks = _solve_chunks([_split(F.pad(x, (0, 0, 0, 0, 0, 1))[:, tokens]) for x in inputs])
+    outputs, finals = [], []
+    for chunk, first, initial in zip(chunks, rank == 0, initials, strict=True):
+        y, state = _advance(torch.where(first, initial, state), *chunk)
+        outputs.append(y)
+        finals.append(state)
+
+    y = zero.new_zeros(1, length + 1, heads, size).index_add(1, tokens, torch.cat(outputs, dim=1))[:, :length]
+    if states is not None:
+        states = torch.where((counts > 0).view(-1, 1, 1, 1), torch.cat(finals)[ends - 1], states)
+    return y, states
+
+
+def _split(x: Tensor) -> Tensor:
+    """[B, T, H, N] as [chunks, B, H, CHUNK, N], filled up with tokens of zeros, which change nothing."""
+    length = x.shape[1]
+    if length == 0 or length % CHUNK:
+        x = F.pad(x, (0, 0, 0, 0, 0, CHUNK - length % CHUNK))
+    return x.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4)
+
+
+def _solve_chunks(inputs: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    """For every chunk, all that does not involve the state: the arguments of `_advance`."""
+    r, w_log, k, v, a, b = inputs
+    decay, readers, writers, scores = _score(r, w_log.exp(), k, a, b)
+    identity = torch.eye(CHUNK, dtype=r.dtype, device=r.device)
+    inverse = torch.linalg.solve_triangular(identity - scores[..., 0::2, 0::2], identity, upper=False)
+    parts = decay, readers, writers, inverse, scores[..., 0::2, 1::2] @ v, scores[..., 1::2, :], v
+    return list(zip(*(x.unbind() for x in parts), strict=True))
+
+
+def _score(r: Tensor, w: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """How much each reader (a, r) of a chunk sees of each writer (b, k) before it, through the decay between them.
+
+    Spans of one token are joined in pairs until they fill the chunk. A span holds its whole decay, its readers
+    decayed from its start and its writers decayed to its end. Decays are only ever multiplied, so none overflows.
+    Rows alternate: a, r, a, r for readers and b, k, b, k for writers.
+    """
+    decay, readers, writers = w.unsqueeze(-2), torch.stack((a, r * w), dim=-2), torch.stack((b, k), dim=-2)
+    scores = F.pad((r.unsqueeze(-2) * writers).sum(-1).unsqueeze(-2), (0, 0, 1, 0))  # r alone sees its own token
+    while decay.shape[-3] > 1:
+        decay, readers, writers, scores = (x.unflatten(-3, (-1, 2)) for x in (decay, readers, writers, scores))
+        (early, late), (upper, lower) = decay.unbind(-3), scores.unbind(-3)
+        across = readers.select(-3, 1) @ writers.select(-3, 0).mT
+        scores = torch.cat((F.pad(upper, (0, upper.shape[-1])), torch.cat((across, lower), dim=-1)), dim=-2)
+        one = torch.ones_like(early)
+        readers = (readers * torch.stack((one, early), dim=-3)).flatten(-3, -2)
+        writers = (writers * torch.stack((late, one), dim=-3)).flatten(-3, -2)
+        decay = early * late
+    return decay.squeeze(-3), readers.squeeze(-3), writers.squeeze(-3), scores.squeeze(-3)
+
+
+def _advance(
+    state: Tensor,
+    decay: Tensor,
+    readers: Tensor,
+    writers: Tensor,
+    inverse: Tensor,
+    akv: Tensor,
+    r_scores: Tensor,
+    v: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """One chunk's output, [B, CHUNK, H, N], and the state after it. Row t of `u` is the recurrence's `S a`."""
+    seen = readers @ state.mT
+    u = inverse @ (seen[..., 0::2, :] + akv)
+    written = torch.stack((u, v), dim=-2).flatten(-3, -2)
+    y = seen[..., 1::2, :] + r_scores @ written
+    return y.transpose(1, 2), torch.addcmul(written.mT @ writers, state, decay)
