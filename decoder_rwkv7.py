@@ -1,0 +1,149 @@
+"""Runs the fused step under CUDA graphs, for as long as the model stays as it was when they were captured."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .cache_rwkv7 import Rwkv7Cache
+from .graphs_rwkv7 import GRAPH_LOCK, Shelf, capture
+from .inputs_rwkv7 import Tokens
+from .inspection_rwkv7 import embedding_table, is_capturable, is_ours, is_plain_linear, signature
+from .rwkv7_kernels import use_triton
+
+if TYPE_CHECKING:
+    from .rwkv7_step import Step
+
+MAX_STEP_TOKENS = 16  # Longer calls go through the chunked kernels.
+MAX_STEP_ROWS = 1024  # ...and so do multi-token calls with more tokens than this in all.
+MAX_GRAPHS = 16
+PROJECTIONS = ("receptance", "key", "value", "output")
+
+# Kept beside the models rather than in them, so that copying or pickling a model never meets a graph.
+_decoders: "weakref.WeakKeyDictionary[nn.Module, Decoder]" = weakref.WeakKeyDictionary()
+
+
+def decoder_for(model: Any) -> "Decoder | None":
+    """The backbone's decoder, or None where only calling its modules gives the right answer."""
+    device = model.ln_out.weight.device
+    if device.type == "meta" or not use_triton(model.config.backend, device):
+        return None
+    with GRAPH_LOCK:
+        marks = signature(model)
+        if model not in _decoders or _decoders[model].signature != marks:
+            release_decoder(model)
+            _decoders[model] = Decoder(model)
+        decoder = _decoders[model]
+    return decoder if decoder.usable else None
+
+
+def release_decoder(model: nn.Module) -> None:
+    """Frees the backbone's graphs, and gives its weights their usual strides back."""
+    if model in _decoders:
+        with GRAPH_LOCK:
+            if (decoder := _decoders.pop(model, None)) is not None:
+                for weight in decoder.column_major:
+                    _restride(weight, torch.Tensor.contiguous)
+
+
+def _restride(weight: nn.Parameter, layout: Callable[[Tensor], Tensor]) -> None:
+    """Changes how a weight lies in memory. Its shape and values stay, and no second copy is kept."""
+    with torch.inference_mode(weight.is_inference()):
+        old = weight.data
+        weight.data = layout(old)
+    if old.is_cuda and weight.data_ptr() != old.data_ptr():
+        old.record_stream(torch.cuda.current_stream(old.device))
+
+
+def bucket(rows: int) -> int:
+    """The batch size of the graph that serves `rows`."""
+    return 1 << (rows - 1).bit_length() if rows <= 64 else -(-rows // 64) * 64
+
+
+class Decoder:
+    """One backbone's graphs. It holds no reference to the backbone, so it is freed with it."""
+
+    def __init__(self, model: Any) -> None:
+        self.device = model.ln_out.weight.device
+        self.shelf = Shelf(MAX_GRAPHS, self.device)
+        self.column_major = _column_major_weights(model) if _is_fusable(model) else []
+        self.usable = bool(self.column_major)
+        if self.usable:
+            for weight in self.column_major:
+                _restride(weight, lambda w: w.t().contiguous().t())
+            self.table = embedding_table(model.emb).detach()
+            if self.table.device != self.device:
+                self.table = self.table.pin_memory()  # The kernel reads its rows straight from host memory.
+        self.signature = signature(model)
+        # While these are held, no other tensor can turn up at an address that the signature lists.
+        self.addressed = [parameter.detach() for parameter in model.parameters()] if self.usable else []
+
+    def borrow(self, key: tuple, build: Callable[[], Any]) -> AbstractContextManager:
+        return self.shelf.borrow(key, build)
+
+    def new_step(self, model: Any, rows: int, width: int) -> "Step":
+        from .rwkv7_step import Step
+
+        return Step(model, self.table, rows, width)
+
+    def addresses(self, cache: Rwkv7Cache) -> list[int]:
+        """Where the kernels find the cache, which they update in place."""
+        if any(x.requires_grad or not x.is_contiguous() for x in cache.tensors()):
+            cache._become(cache._map(lambda x: x.detach().clone(memory_format=torch.contiguous_format)))
+        return [x.data_ptr() for x in cache.tensors()]
+
+    def accepts(self, tokens: Tokens, cache: Rwkv7Cache) -> bool:
+        short = tokens.real is None and tokens.width <= MAX_STEP_TOKENS and tokens.batch * tokens.width <= MAX_STEP_ROWS
+        return tokens.ids is not None and bool(cache) and (tokens.width == 1 or short)
+
+    def read(self, model: Any, tokens: Tokens, cache: Rwkv7Cache) -> Tensor:
+        """Advances the cache's states over a few tokens, and returns the backbone's output for them."""
+        assert tokens.ids is not None
+        rows, width = bucket(tokens.batch), bucket(tokens.width)
+
+        def build() -> tuple["Step", Callable[[], object]]:
+            step = self.new_step(model, rows, width)
+            return step, capture(step.run, self.device)
+
+        with self.borrow((rows, width), build) as (step, replay):
+            step.load(self.addresses(cache), tokens.ids, None if tokens.real is None else tokens.real[:, 0])
+            replay()
+            if tokens.real is not None:
+                return cache.hidden[:, None].to(step.output.dtype, copy=True)
+            return step.output[: tokens.batch, : tokens.width].clone()
+
+
+def _is_fusable(model: Any) -> bool:
+    """Whether every module is ours and on one device, apart from projections that can be called inside a graph."""
+    like = model.ln_out.weight
+    modules = [model]
+    for module in modules:
+        if not is_ours(module):
+            return False
+        weights = [] if module is model.emb else list(module.parameters(recurse=False))
+        for name, child in module.named_children():
+            if name not in PROJECTIONS:
+                modules.append(child)
+            elif not is_capturable(child):
+                return False
+            elif is_plain_linear(child):
+                weights.append(child.weight)
+        if any(type(w) is not nn.Parameter or (w.device, w.dtype) != (like.device, like.dtype) for w in weights):
+            return False
+        if not all(w.is_contiguous() for w in weights):
+            return False
+    return True
+
+
+def _column_major_weights(model: Any) -> list[nn.Parameter]:
+    """The weights that the kernels read by columns, or none if an optimizer's flat buffer holds any of them in place."""
+    weights = []
+    for block in model.blocks:
+        weights += [block.att.w1, block.att.a1, block.att.v1, block.att.g1]
+        if is_plain_linear(block.ffn.value):
+            weights.append(block.ffn.value.weight)
+    pinned = any(w.is_cuda and w.untyped_storage().nbytes() > w.nbytes for w in weights)
+    return [] if pinned else weights

@@ -1,0 +1,81 @@
+"""CUDA graphs that are safe to capture and replay from any thread and stream, and a bounded shelf to keep them on."""
+
+import functools
+import gc
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+GRAPH_LOCK = threading.RLock()
+_latest_stream: dict[torch.device, torch.cuda.Stream] = {}
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    # Streams come from small shared pools. Programs rarely draw on the high-priority one.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _take_turn(stream: torch.cuda.Stream) -> None:
+    """Orders `stream` after the device's last user of graphs, because they all share one cuBLAS workspace."""
+    latest = _latest_stream.get(stream.device, stream)
+    if latest != stream:
+        stream.wait_stream(latest)
+    _latest_stream[stream.device] = stream
+
+
+def capture(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """Returns a function that repeats `work`. It runs `work` once now, to compile it, so that run must be harmless."""
+    if device.type != "cuda":  # Triton's interpreter
+        return work
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    with GRAPH_LOCK, torch.cuda.device(device):
+        _take_turn(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            _take_turn(stream)
+            work()
+            collecting = gc.isenabled()
+            gc.disable()  # Freeing an old graph would abort this capture.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                if collecting:
+                    gc.enable()
+                graph.capture_end()
+        _take_turn(torch.cuda.current_stream())
+
+    def replay() -> None:
+        with GRAPH_LOCK:
+            _take_turn(torch.cuda.current_stream(device))
+            graph.replay()
+
+    return replay
+
+
+class Shelf:
+    """Lends each object to one caller at a time, so that calls may overlap or nest. Keeps those used last."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity, self.device = capacity, device
+        self.idle: list[tuple[Hashable, Any, torch.cuda.Stream | None]] = []
+
+    @contextmanager
+    def borrow(self, key: Hashable, build: Callable[[], Any]) -> Iterator[Any]:
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        with GRAPH_LOCK:
+            index = next((i for i, entry in enumerate(self.idle) if entry[0] == key), None)
+            if index is None:
+                with torch.inference_mode(False), torch.no_grad():  # Its buffers must outlive this mode.
+                    item = build()
+            else:
+                _, item, last_used_on = self.idle.pop(index)
+                if stream is not None and last_used_on != stream:
+                    stream.wait_stream(last_used_on)
+        yield item
+        with GRAPH_LOCK:
+            self.idle.append((key, item, stream))
+            del self.idle[: -self.capacity]

@@ -1,0 +1,58 @@
+"""A block's arithmetic as Triton functions, for the prompt kernels and the decode kernels alike.
+
+Each takes and returns FP32 and works along the last axis. `rwkv7_reference_mixing` is the specification.
+"""
+
+from .rwkv7_reference_mixing import MAX_DECAY_RATE
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:  # transformers would make a bare import a requirement of the whole model
+    raise ImportError("the Triton kernels need the triton package") from error
+
+DECAY_RATE = tl.constexpr(MAX_DECAY_RATE)
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def total(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x, -1, keep_dims=True)
+
+
+@triton.jit
+def standardize(x: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    """A norm without its weight and bias. `x` is zero outside `mask`, and so is the result."""
+    centred = tl.where(mask, x - total(x) / SIZE, 0.0)
+    return centred * tl.rsqrt(total(centred * centred) / SIZE + EPS)
+
+
+@triton.jit
+def wkv_inputs(
+    k: tl.tensor,
+    v: tl.tensor,
+    v_first: tl.tensor,
+    decay: tl.tensor,
+    rate: tl.tensor,
+    blend: tl.tensor,
+    k_k: tl.tensor,
+    k_a: tl.tensor,
+) -> tuple:
+    """`w_log, k, v, a, b` of a head, from its three gates with their biases added."""
+    rate = tl.sigmoid(rate)
+    key = k * k_k
+    unit_key = key / tl.maximum(tl.sqrt(total(key * key)), 1e-12)
+    w_log = -DECAY_RATE * tl.sigmoid(decay)
+    return w_log, k * (1 + (rate - 1) * k_a), v + (v_first - v) * tl.sigmoid(blend), -unit_key, unit_key * rate
+
+
+@triton.jit
+def wkv_output(
+    normed: tl.tensor, r: tl.tensor, k: tl.tensor, v: tl.tensor, gate: tl.tensor, r_k: tl.tensor
+) -> tl.tensor:
+    """A head's output, from its group-normed `y`."""
+    return (normed + total(r * k * r_k) * v) * gate

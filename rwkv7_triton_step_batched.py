@@ -1,0 +1,200 @@
+"""The decode kernels for several tokens: the norm and token shift, and thin matrix products on tensor cores."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .rwkv7_step_settings import Launch
+from .rwkv7_triton_math import load, standardize, tl, triton
+from .rwkv7_triton_step import (
+    SQUARED_RELU,
+    Batch,
+    activate,
+    begin,
+    cached,
+    find_group,
+    load_affine,
+    norm_weights,
+    options,
+    pick,
+    prefetch,
+    wait,
+)
+
+FP16_MAX = tl.constexpr(65504.0)
+FP16_SQUARE_SCALE = 256.0  # fp16 holds the squared ReLU divided by this, so it has room for inputs up to 4,094.
+
+
+@triton.jit
+def _residual(
+    hidden: tl.tensor, updates: tl.tensor, cells: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr
+) -> tl.tensor:
+    x = load(hidden + cells, mask)
+    for part in tl.static_range(PARTS):
+        x += load(updates + part * stride + cells, mask)
+    return x
+
+
+@triton.jit(do_not_specialize=["index"])
+def _mix_kernel(
+    batch: tuple,
+    index: tl.tensor,
+    hidden: tl.tensor,
+    updates: tl.tensor,
+    norm: tuple,
+    mixers: tuple,
+    summed: tl.tensor,
+    out: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EPS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    begin(PDL)
+    token, channels = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
+    row, column = token // COLUMNS, token % COLUMNS
+    mask, cells, stride = channels < WIDTH, token * WIDTH + channels, tl.num_programs(0) * WIDTH
+    weight, bias = load_affine(norm, channels, mask)
+    blends = [load(mixer + channels, mask) for mixer in mixers]
+    slot = tl.load(batch.slots + row)
+    # A row's first program alone touches its shift state.
+    kept, keeps = cached(batch.addresses, index, slot, WIDTH) + channels, mask & (slot >= 0) & (column == 0)
+    before = load(kept, keeps)
+    wait(PDL)
+
+    x = _residual(hidden, updates, cells, mask, stride, PARTS)
+    tl.store(summed + cells, x, mask)
+    x = standardize(x, mask, WIDTH, EPS) * weight + bias
+    last = x
+    if COLUMNS > 1:
+        # The token before this one; or, for the first token, the last.
+        other = row * COLUMNS + tl.where(column == 0, tl.load(batch.tokens).to(tl.int32), column) - 1
+        last = _residual(hidden, updates, other * WIDTH + channels, mask, stride, PARTS)
+        last = standardize(last, mask, WIDTH, EPS) * weight + bias
+        before = tl.where(column == 0, before, last)
+    tl.store(kept, last, keeps)
+    for i in tl.static_range(len(mixers)):
+        tl.store(out + i * stride + cells, x + (before - x) * blends[i], mask)
+    if len(mixers) == 0:
+        tl.store(out + cells, x, mask)
+
+
+def norm_shift_mix(
+    batch: Batch,
+    index: int,
+    hidden: Tensor,
+    updates: Tensor | None,
+    norm: nn.LayerNorm,
+    mixers: Sequence[Tensor],
+    launch: Launch,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Adds `updates [parts, tokens, width]` to the residual. Returns it, and a blend for each mixer or else its norm.
+
+    The last token's norm goes to the cache's tensor number `index`.
+    """
+    summed, width = torch.empty_like(hidden, dtype=torch.float32), hidden.shape[1]
+    out = norm.weight.new_empty(len(mixers), *hidden.shape) if out is None else out
+    _mix_kernel[(len(hidden),)](
+        batch,
+        index,
+        hidden,
+        updates,
+        norm_weights(norm),
+        tuple(mixers),
+        summed,
+        out,
+        PARTS=0 if updates is None else len(updates),
+        WIDTH=width,
+        COLUMNS=len(hidden) // len(batch.slots),
+        EPS=norm.eps,
+        **options(launch),
+    )
+    return summed, out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _matmul_kernel(
+    xs: tuple,
+    weights: tuple,
+    outs: tuple,
+    tokens: tl.tensor,
+    sizes: tuple,
+    depths: tuple,
+    scale: tl.tensor,
+    ACTIVATIONS: tl.constexpr,
+    COLUMN_MAJOR: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PARTS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    LINE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    begin(PDL)
+    group, block = find_group(sizes, BLOCK_N)
+    x, weight, out = pick(xs, group), pick(weights, group), pick(outs, group)
+    size, depth = pick(sizes, group), pick(depths, group)
+    m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    n = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    steps = tl.cdiv(depth, BLOCK_K * PARTS)
+    first = tl.program_id(2) * steps * BLOCK_K
+    stride_n, stride_k = (1, size) if COLUMN_MAJOR else (depth, 1)
+    if AHEAD > 0:
+        if COLUMN_MAJOR:
+            n_ahead = block * BLOCK_N + tl.arange(0, max(BLOCK_N // LINE, 1))[None, :] * LINE
+            k_ahead = tl.arange(0, AHEAD)[:, None]
+        else:
+            n_ahead, k_ahead = n, tl.arange(0, AHEAD // LINE)[:, None] * LINE
+        ahead = (n_ahead < size) & (k_ahead < tl.minimum(steps * BLOCK_K, depth - first)) & (tl.program_id(1) == 0)
+        prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
+    wait(PDL)
+
+    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(steps):
+        k = first + step * BLOCK_K + tl.arange(0, BLOCK_K)
+        left = tl.load(x + m * depth + k[None, :], (m < tokens) & (k < depth)[None, :], 0.0)
+        right = tl.load(weight + k[:, None] * stride_k + n * stride_n, (k < depth)[:, None] & (n < size), 0.0)
+        y = tl.dot(left, right, y)
+    y = activate(y, pick(ACTIVATIONS, group)) * scale
+    if ACTIVATIONS[0] == SQUARED_RELU and out.dtype.element_ty == tl.float16:
+        y = tl.where(y > FP16_MAX, FP16_MAX, y)
+    tl.store(out + (tl.program_id(2) * tokens + m) * size + n, y, (m < tokens) & (n < size))
+
+
+def project(
+    products: Sequence[tuple[Tensor, Tensor, int]], launch: Launch, scale: float = 1.0, in_parts: bool = False
+) -> list[Tensor]:
+    """`activation(x @ weight.T) * scale` for each `(x, weight, activation)`, in one launch.
+
+    The weights are all row-major or all column-major. `in_parts` returns FP32 partial sums `[parts, tokens, outputs]`.
+    """
+    xs, weights, activations = zip(*products, strict=True)
+    tokens, parts = len(xs[0]), launch.tiles if in_parts else 1
+    sizes, depths = zip(*(weight.shape for weight in weights), strict=True)
+    shape, dtype = ((parts, tokens), torch.float32) if in_parts else ((tokens,), xs[0].dtype)
+    outs = tuple(xs[0].new_empty(*shape, size, dtype=dtype) for size in sizes)
+    grid = sum(triton.cdiv(size, launch.outputs) for size in sizes), triton.cdiv(tokens, launch.tokens), parts
+    _matmul_kernel[grid](
+        xs,
+        weights,
+        outs,
+        tokens,
+        sizes,
+        depths,
+        scale,
+        ACTIVATIONS=activations,
+        COLUMN_MAJOR=not all(weight.is_contiguous() for weight in weights),
+        BLOCK_M=launch.tokens,
+        BLOCK_N=launch.outputs,
+        BLOCK_K=launch.inputs,
+        PARTS=parts,
+        AHEAD=launch.ahead if launch.overlap else 0,
+        LINE=launch.line,
+        num_stages=launch.stages,
+        **options(launch),
+    )
+    return list(outs)
