@@ -68,6 +68,12 @@ def cached(addresses: tl.tensor, index: tl.tensor, slot: tl.tensor, SIZE: tl.con
 
 
 @triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask & condition`, in a form that Triton's interpreter types correctly for a scalar condition."""
+    return tl.where(condition, mask.to(tl.int32), 0) != 0
+
+
+@triton.jit
 def pick(choices: tuple, index: tl.tensor) -> tl.tensor:
     choice = choices[0]
     for i in tl.static_range(1, len(choices)):

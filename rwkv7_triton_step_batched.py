@@ -16,6 +16,7 @@ from .rwkv7_triton_step import (
     find_group,
     load_affine,
     norm_weights,
+    only_if,
     options,
     pick,
     prefetch,
@@ -60,7 +61,7 @@ def _mix_kernel(
     blends = [load(mixer + channels, mask) for mixer in mixers]
     slot = tl.load(batch.slots + row)
     # A row's first program alone touches its shift state.
-    kept, keeps = cached(batch.addresses, index, slot, WIDTH) + channels, mask & (slot >= 0) & (column == 0)
+    kept, keeps = cached(batch.addresses, index, slot, WIDTH) + channels, only_if((slot >= 0) & (column == 0), mask)
     before = load(kept, keeps)
     wait(PDL)
 

@@ -20,6 +20,7 @@ from .rwkv7_triton_step import (
     load_affine,
     norm_weights,
     on_grid,
+    only_if,
     options,
     pick,
     prefetch,
@@ -35,7 +36,7 @@ def _copy_shifts_kernel(
     wait(PDL)
     slot = tl.load(batch.slots)
     shift = load(
-        cached(batch.addresses, 3 * layer + 2 * half, slot, WIDTH) + channels, (channels < WIDTH) & (slot >= 0)
+        cached(batch.addresses, 3 * layer + 2 * half, slot, WIDTH) + channels, only_if(slot >= 0, channels < WIDTH)
     )
     tl.store(shifts + (2 * layer + half) * WIDTH + channels, shift, channels < WIDTH)
 
@@ -87,7 +88,7 @@ def _gemv_kernel(
         kept = cached(batch.addresses, index, slot, WIDTH) + channels
         wait(PDL)
         x = standardize(load(source + channels, mask), mask, WIDTH, EPS) * scale + bias
-        tl.store(kept, x, mask & (slot >= 0) & (tl.program_id(0) == 0))
+        tl.store(kept, x, only_if((slot >= 0) & (tl.program_id(0) == 0), mask))
         x += (before - x) * mixer
     else:
         wait(PDL)
@@ -95,7 +96,7 @@ def _gemv_kernel(
 
     for step in tl.range(1, TILES + 1, num_stages=1):
         cells += ROWS * WIDTH
-        wanted = (rows + ROWS < size) & (step < TILES)
+        wanted = only_if(step < TILES, rows + ROWS < size)
         following = tl.load(cells, wanted[:, None] & mask[None, :], 0.0, eviction_policy="evict_first")
         y = tl.sum(tile.to(tl.float32) * x[None, :], 1)
         if len(norm) > 0:
