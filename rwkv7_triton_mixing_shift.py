@@ -18,10 +18,9 @@ RUN_TIME = ("offsets", "tokens", "sequences", "length", "resumes")
 @triton.jit
 def bounds(offsets: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, length: tl.tensor) -> tuple:
     """Where each sequence starts and ends. One that does not exist is empty."""
-    exists = sequence < sequences
-    packed = exists & (length == 0)
-    start = tl.load(offsets + sequence, packed, 0) + sequence * length
-    return start, tl.load(offsets + sequence + 1, packed, 0) + (sequence + exists.to(tl.int32)) * length
+    packed = sequence < tl.where(length > 0, 0, sequences)
+    start = tl.load(offsets + sequence, packed, 0) + tl.minimum(sequence, sequences) * length
+    return start, tl.load(offsets + sequence + 1, packed, 0) + tl.minimum(sequence + 1, sequences) * length
 
 
 @triton.jit
@@ -87,7 +86,7 @@ def norm_shift_mix_kernel(
     follows = ~opens & (token > 0) & (token <= tokens)
     state = sequence.to(tl.int64) * WIDTH + channel
     before = residual(hidden, update, (token - 1).to(tl.int64) * WIDTH + channel, follows & inside)
-    resumed = load(previous + state, opens & (sequence < sequences) & (resumes != 0) & inside)
+    resumed = load(previous + state, opens & (sequence < sequences * resumes) & inside)
 
     if update is not None:
         tl.store(summed + places, x, real & inside)

@@ -107,7 +107,9 @@ def limits(dtype: torch.dtype = torch.bfloat16) -> Limits:
 
 
 def hardware() -> str:
-    return torch.cuda.get_device_name() if DEVICE == "cuda" else f"{platform.machine()}, {torch.get_num_threads()} threads"
+    return (
+        torch.cuda.get_device_name() if DEVICE == "cuda" else f"{platform.machine()}, {torch.get_num_threads()} threads"
+    )
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
