@@ -91,6 +91,8 @@ class Decoder:
 
     def addresses(self, cache: Rwkv7Cache) -> list[int]:
         """Where the kernels find the cache, which they update in place."""
+        if any(x.device != self.device or x.dtype != torch.float32 for x in cache.tensors()):
+            raise ValueError(f"The cache must be FP32 and on the model's device: use cache.to({str(self.device)!r})")
         if any(x.requires_grad or not x.is_contiguous() for x in cache.tensors()):
             cache._become(cache._map(lambda x: x.detach().clone(memory_format=torch.contiguous_format)))
         return [x.data_ptr() for x in cache.tensors()]

@@ -87,7 +87,7 @@ class Stage:
 
         def advance() -> None:
             step.run()
-            with torch.autocast(step.ids.device.type, enabled=False):
+            with torch.autocast("cuda", enabled=False):
                 sampler.choose(head(step.output[:, 0]))
 
         self.step, self.sampler = step, sampler

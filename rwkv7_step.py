@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .inspection_rwkv7 import is_plain_linear
 from .rwkv7_step_settings import Launch, plan
-from .rwkv7_triton_step import IDENTITY, SIGMOID, SQUARED_RELU, TANH, Batch, embed, wkv_step
+from .rwkv7_triton_step import IDENTITY, SIGMOID, SQUARED_RELU, TANH, Batch, embed
 from .rwkv7_triton_step_batched import FP16_SQUARE_SCALE, norm_shift_mix, project
 from .rwkv7_triton_step_single import add_projection, add_sparse_projection, copy_shifts, mix_and_project
+from .rwkv7_triton_step_wkv import wkv_step
 from .sampling_rwkv7 import IDLE
 
 LINEAR = IDENTITY.value
@@ -58,7 +59,7 @@ class Step:
 
     def run(self) -> None:
         """Advances the cache and fills `output`."""
-        with torch.no_grad(), torch.autocast(self.ids.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast("cuda", enabled=False):
             hidden, updates = self._one_token() if self.single else self._several_tokens()
             index = 3 * len(self.blocks)
             norm_shift_mix(self.batch, index, hidden, updates, self.ln_out, (), self.plan.edge, self.output)

@@ -54,7 +54,7 @@ def _gumbel(seed: tl.tensor, tokens: tl.tensor, slot: tl.tensor, step: tl.tensor
 
 @triton.jit
 def _score_kernel(
-    logits: tl.tensor, rows: tuple, settings: tuple, found: tuple, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor, rows: tl.tuple, settings: tl.tuple, found: tl.tuple, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     ids, slots, steps = rows
     reals, integers = settings
@@ -143,9 +143,9 @@ def _survey(
 
 @triton.jit
 def _choose_kernel(
-    rows: tuple,
-    settings: tuple,
-    found: tuple,
+    rows: tl.tuple,
+    settings: tl.tuple,
+    found: tl.tuple,
     VOCAB: tl.constexpr,
     BLOCKS: tl.constexpr,
     LANES: tl.constexpr,

@@ -39,12 +39,12 @@ def _residual(
 
 @triton.jit(do_not_specialize=["index"])
 def _mix_kernel(
-    batch: tuple,
+    batch: tl.tuple,
     index: tl.tensor,
     hidden: tl.tensor,
     updates: tl.tensor,
-    norm: tuple,
-    mixers: tuple,
+    norm: tl.tuple,
+    mixers: tl.tuple,
     summed: tl.tensor,
     out: tl.tensor,
     PARTS: tl.constexpr,
@@ -118,12 +118,12 @@ def norm_shift_mix(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_kernel(
-    xs: tuple,
-    weights: tuple,
-    outs: tuple,
+    xs: tl.tuple,
+    weights: tl.tuple,
+    outs: tl.tuple,
     tokens: tl.tensor,
-    sizes: tuple,
-    depths: tuple,
+    sizes: tl.tuple,
+    depths: tl.tuple,
     scale: tl.tensor,
     ACTIVATIONS: tl.constexpr,
     COLUMN_MAJOR: tl.constexpr,
@@ -136,10 +136,10 @@ def _matmul_kernel(
     PDL: tl.constexpr,
 ) -> None:
     begin(PDL)
-    group, block = find_group(sizes, BLOCK_N)
+    group, block = find_group(tl.program_id(1), sizes, BLOCK_N)
     x, weight, out = pick(xs, group), pick(weights, group), pick(outs, group)
     size, depth = pick(sizes, group), pick(depths, group)
-    m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     steps = tl.cdiv(depth, BLOCK_K * PARTS)
     first = tl.program_id(2) * steps * BLOCK_K
@@ -150,7 +150,7 @@ def _matmul_kernel(
             k_ahead = tl.arange(0, AHEAD)[:, None]
         else:
             n_ahead, k_ahead = n, tl.arange(0, AHEAD // LINE)[:, None] * LINE
-        ahead = (n_ahead < size) & (k_ahead < tl.minimum(steps * BLOCK_K, depth - first)) & (tl.program_id(1) == 0)
+        ahead = (n_ahead < size) & (k_ahead < tl.minimum(steps * BLOCK_K, depth - first)) & (tl.program_id(0) == 0)
         prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
     wait(PDL)
 
@@ -178,7 +178,7 @@ def project(
     sizes, depths = zip(*(weight.shape for weight in weights), strict=True)
     shape, dtype = ((parts, tokens), torch.float32) if in_parts else ((tokens,), xs[0].dtype)
     outs = tuple(xs[0].new_empty(*shape, size, dtype=dtype) for size in sizes)
-    grid = sum(triton.cdiv(size, launch.outputs) for size in sizes), triton.cdiv(tokens, launch.tokens), parts
+    grid = triton.cdiv(tokens, launch.tokens), sum(triton.cdiv(size, launch.outputs) for size in sizes), parts
     _matmul_kernel[grid](
         xs,
         weights,

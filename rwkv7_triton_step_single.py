@@ -30,7 +30,7 @@ from .rwkv7_triton_step import (
 
 @triton.jit
 def _copy_shifts_kernel(
-    batch: tuple, shifts: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    batch: tl.tuple, shifts: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     layer, half, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     wait(PDL)
@@ -51,13 +51,13 @@ def copy_shifts(batch: Batch, layers: int, width: int, launch: Launch) -> Tensor
 @triton.jit(do_not_specialize=["index"])
 def _gemv_kernel(
     source: tl.tensor,
-    weights: tuple,
-    outs: tuple,
-    batch: tuple,
+    weights: tl.tuple,
+    outs: tl.tuple,
+    batch: tl.tuple,
     index: tl.tensor,
     shift: tl.tensor,
-    norm: tuple,
-    mixers: tuple,
+    norm: tl.tuple,
+    mixers: tl.tuple,
     SIZES: tl.constexpr,
     ACTIVATIONS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -70,7 +70,7 @@ def _gemv_kernel(
 ) -> None:
     begin(PDL)
     BLOCK: tl.constexpr = triton.next_power_of_2(WIDTH)
-    group, block = find_group(SIZES, ROWS * TILES)
+    group, block = find_group(tl.program_id(0), SIZES, ROWS * TILES)
     weight, out, size = pick(weights, group), pick(outs, group), pick(SIZES, group)
     first, channels = block * ROWS * TILES, tl.arange(0, BLOCK)
     rows, mask = first + tl.arange(0, ROWS), channels < WIDTH

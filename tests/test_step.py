@@ -1,0 +1,191 @@
+"""The fused decode step against the modules: in Triton's interpreter without a GPU, and under graphs with one."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from compile_ahead import SHARED_MEMORY, compile_ahead
+from helpers import error, random_ids, random_model, read, state_error
+
+from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM, decoder_rwkv7, device_loop_rwkv7
+from rwkv7.generation_rwkv7 import CACHE_NAME
+
+pytest.importorskip("triton")
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+SMALL = {"hidden_size": 64, "intermediate_size": 128}
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Grows whenever the fused step serves a forward pass or a `generate()` call."""
+    calls = []
+    for owner, name in [(decoder_rwkv7.Decoder, "read"), (device_loop_rwkv7.Run, "start")]:
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, f=original: calls.append(1) or f(*args))
+    return calls
+
+
+def step_error(model, batch=1, width=1, **options):
+    """How far one fused call is from the model's own PyTorch path, from a random state."""
+    ids, backend = random_ids(model, batch, width), model.config.backend
+    model.config.backend = "torch"
+    _, start = read(model, random_ids(model, batch, 3))
+    model.config.backend = backend
+    logits, cache = read(model, ids, start.copy(), **options)
+    model.config.backend = "torch"
+    expected, final = read(model, ids, start, **options)
+    model.config.backend = backend
+    return max(error(logits, expected), state_error(cache, final))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1), (3, 1), (1, 3), (2, 2)]
+    + [pytest.param(shape, marks=pytest.mark.gpu) for shape in [(20, 1), (70, 1), (300, 1), (1, 16), (16, 16), (5, 11)]],
+)
+def test_the_step_matches_the_modules(device, dtype, shape, steps):
+    assert step_error(random_model(device, dtype, backend="triton"), *shape) < TOLERANCE[dtype]
+    assert steps
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_sizes_that_fill_no_tile(device, batch, steps):
+    sizes = {"hidden_size": 72, "head_dim": 24, "intermediate_size": 100, "v_low_rank_dim": 1, "norm_bias": False}
+    assert step_error(random_model(device, torch.float16, backend="triton", **sizes), batch) < TOLERANCE[torch.float16]
+    assert steps
+
+
+def test_a_masked_row_keeps_its_state(device, steps):
+    model = random_model(device, backend="triton", **SMALL)
+    assert step_error(model, 3, attention_mask=torch.tensor([[1], [0], [1]], device=device)) < 2e-5
+    assert steps
+
+
+def test_the_device_loop_stops_rows_exactly_and_shrinks_the_batch(device, steps, monkeypatch):
+    monkeypatch.setattr(device_loop_rwkv7, "SMALLEST_SHRINK", 1)
+    model, reference = (random_model(device, backend=backend, **SMALL) for backend in ("triton", "torch"))
+    ids = random_ids(model, 3, 4)
+    free = reference.generate(ids, max_new_tokens=3)
+    options = {"eos_token_id": [free[0, 4].item(), free[2, 5].item()], "max_new_tokens": 6, "frequency_penalty": 0.01}
+    output, expected = (m.generate(ids, return_dict_in_generate=True, **options) for m in (model, reference))
+    assert torch.equal(output.sequences, expected.sequences)
+    assert state_error(output[CACHE_NAME], expected[CACHE_NAME]) < 2e-5
+    assert torch.equal(output[CACHE_NAME].fingerprint, expected[CACHE_NAME].fingerprint)
+    assert len(steps) == 1
+    assert {key[0] for key, *_ in decoder_rwkv7.decoder_for(model.rwkv7).shelf.idle} == {1, 2, 4}
+
+
+def test_the_step_follows_every_change_to_the_weights(device, steps):
+    model = random_model(device, backend="triton", **SMALL)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, fused=True)
+
+    def train():
+        ids = random_ids(model, 1, 5)
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+
+    def replace():
+        value = model.rwkv7.blocks[1].ffn.value
+        value.weight.data = torch.randn(value.weight.shape, device=device) / 8
+
+    for change in [
+        lambda: None,
+        train,
+        replace,
+        lambda: model.load_state_dict(random_model(seed=1, **SMALL).state_dict()),
+        lambda: model.load_state_dict(random_model(device, seed=2, **SMALL).state_dict(), assign=True),
+        lambda: model.cpu().to(device),
+    ]:
+        change()
+        steps.clear()
+        assert step_error(model) < 2e-5
+        assert steps
+
+
+def test_the_step_follows_every_change_to_an_adapter(device, steps):
+    peft = pytest.importorskip("peft")
+    model = random_model(device, backend="triton", **SMALL)
+    ids = random_ids(model, 1, 3)
+    seen = []
+
+    def check():
+        steps.clear()
+        assert step_error(model) < 2e-5
+        assert steps
+        seen.append(read(model, ids[:, :1], read(model, ids)[1])[0])
+
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1)
+    check()
+    adapted = peft.get_peft_model(model, config).eval()
+    check()
+    adapted.add_adapter("other", copy.deepcopy(config))
+    adapted.eval().set_adapter("other")
+    check()
+    with adapted.disable_adapter():
+        check()
+    adapted.merge_and_unload()
+    check()
+    base, first, second, disabled, merged = seen
+    assert min(error(first, base), error(second, first)) > 0.01
+    assert max(error(disabled, base), error(merged, second)) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["", "rwkv7.blocks.1", "rwkv7.blocks.0.ln2", "rwkv7.blocks.1.ffn.key", "head"])
+def test_hooks_fire_at_every_step(device, name):
+    model = random_model(device, backend="triton", **SMALL)
+    ids, calls = random_ids(model, 1, 3), []
+    expected = model.generate(ids, max_new_tokens=3)
+    model.get_submodule(name).register_forward_hook(lambda *_: calls.append(1))
+    assert torch.equal(model.generate(ids, max_new_tokens=3), expected)
+    assert len(calls) == 3
+
+
+def test_decoding_leaves_the_weights_as_users_expect_them(device):
+    model = random_model(device, backend="triton", **SMALL)
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    for restore in (model.state_dict, model.train, lambda: model(random_ids(model, 1, 2))):
+        model.eval().generate(random_ids(model, 1, 2), max_new_tokens=1)
+        assert not model.rwkv7.blocks[0].ffn.value.weight.is_contiguous()
+        assert all(torch.equal(x, before[name]) for name, x in copy.deepcopy(model).state_dict().items())
+        restore()
+        assert all(x.is_contiguous() and torch.equal(x, before[name]) for name, x in model.named_parameters())
+
+
+def test_graphs_are_bounded_and_freed_with_the_model(device, monkeypatch):
+    monkeypatch.setattr(decoder_rwkv7, "MAX_GRAPHS", 2)
+    model = random_model(device, backend="triton", **SMALL)
+    for batch in (1, 2, 3):
+        model.generate(random_ids(model, batch, 2), max_new_tokens=1)
+    decoder = weakref.ref(decoder_rwkv7.decoder_for(model.rwkv7))
+    assert len(decoder().shelf.idle) == 2
+    del model
+    gc.collect()
+    assert decoder() is None
+
+
+def launch_steps(width, ranks, dtype, shapes):
+    from rwkv7.rwkv7_step import Step
+    from rwkv7.rwkv7_triton_sampling import Sampler
+
+    names = (f"{name}_low_rank_dim" for name in ("decay", "a", "v", "gate"))
+    with torch.device("meta"):
+        config = Rwkv7Config(hidden_size=width, num_hidden_layers=1, **dict(zip(names, ranks, strict=True)))
+        model = Rwkv7ForCausalLM(config).to(dtype).rwkv7
+    table = decoder_rwkv7.Decoder(model).table
+    for rows, columns in shapes:
+        step = Step(model, table, rows, columns)
+        step.run()
+    Sampler(step.ids, step.slots, 65536).choose(torch.empty(rows, 65536, dtype=dtype, device="meta"))
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90])
+def test_the_kernels_compile_and_fit_the_card(capability):
+    dtype = torch.float16 if capability == 75 else torch.bfloat16
+    shapes = [(1, 1), (8, 1), (128, 1), (1, 4)]
+    kernels = compile_ahead(capability, launch_steps, 2048, (96, 96, 64, 256), dtype, shapes)
+    assert {"_gemv_kernel", "_sparse_kernel", "_wkv_kernel", "_choose_kernel"} <= {kernel.name for kernel in kernels}
+    assert [k.name for k in kernels if k.shared > SHARED_MEMORY[capability] or k.spills > 128] == []
+    assert any("griddepcontrol" in kernel.asm["ptx"] for kernel in kernels) == (capability >= 90)
