@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import logging
 import os
+import re
 import shutil
 import subprocess
 from typing import Any
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 BACKENDS = ("auto", "triton", "torch")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_HEAD_SIZE = 256  # of the Triton kernels, which hold a head's state in registers
 
 
 def is_available() -> bool:
@@ -77,6 +79,110 @@ def _interpreting() -> bool:
     return bool(knobs.runtime.interpret)
 
 
+def _namespace() -> str:
+    """A name for this copy's operators. The package and each model folder can all be loaded in one process."""
+    name = re.sub(r"\W", "_", __package__ or __name__)
+    while hasattr(getattr(torch.ops, name), "wkv"):
+        name += "_"
+    return name
+
+
+NAMESPACE = _namespace()
+
+
+@torch.library.custom_op(f"{NAMESPACE}::wkv", mutates_args=())
+def wkv(
+    r: Tensor,
+    w_log: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    return_state: bool,
+    save: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """y, the final state if `return_state`, and the two tensors that the backward pass needs if `save`."""
+    from .rwkv7_triton_chunk import plan
+    from .rwkv7_triton_chunk_walk import walk
+
+    with torch.cuda.device(r.get_device()):
+        inputs = [x.contiguous() for x in (r, w_log, k, v, a, b)]
+        return (*walk(inputs, state, plan(r, cu_seqlens), return_state, save, reverse=False),)
+
+
+@wkv.register_fake
+def _wkv_shapes(
+    r: Tensor,
+    w_log: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    return_state: bool,
+    save: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    from .rwkv7_triton_chunk_walk import allocate
+
+    return (*allocate(v, _count_sequences(r, cu_seqlens), state is not None, return_state, save),)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::wkv_backward", mutates_args=())
+def wkv_backward(
+    inputs: list[Tensor],
+    u: Tensor,
+    states: Tensor,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    cu_seqlens: Tensor | None,
+    has_initial: bool,
+) -> list[Tensor]:
+    """The gradients of the six inputs, and of the initial state if `has_initial`."""
+    from .rwkv7_triton_chunk import plan
+    from .rwkv7_triton_chunk_backward import backward
+
+    with torch.cuda.device(dy.get_device()):
+        inputs = [x.contiguous() for x in inputs]
+        return backward(inputs, u, states, dy.contiguous(), dfinal, plan(dy, cu_seqlens), has_initial)
+
+
+@wkv_backward.register_fake
+def _wkv_backward_shapes(
+    inputs: list[Tensor],
+    u: Tensor,
+    states: Tensor,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    cu_seqlens: Tensor | None,
+    has_initial: bool,
+) -> list[Tensor]:
+    shape = (_count_sequences(dy, cu_seqlens) if has_initial else 0, *states.shape[1:])
+    return [*(x.new_empty(x.shape) for x in inputs), dy.new_empty(shape, dtype=torch.float32)]
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.return_state, ctx.saved = inputs
+    ctx.save_for_backward(*tensors, *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    *inputs, state, cu_seqlens, u, states = ctx.saved_tensors
+    if not ctx.saved:  # a program that was exported for inference
+        u, states = wkv(*inputs, state, cu_seqlens, False, True)[2:]
+    dy = torch.zeros_like(inputs[3]) if dy is None else dy
+    dfinal = dfinal if ctx.return_state else None
+    *gradients, dstate = wkv_backward(inputs, u, states, dy, dfinal, cu_seqlens, state is not None)
+    return *gradients, None if state is None else dstate, None, None, None
+
+
+wkv.register_autograd(_differentiate, setup_context=_save_for_backward)
+
+
 def rwkv7(
     r: Tensor,
     w_log: Tensor,
@@ -100,8 +206,14 @@ def rwkv7(
             so that states are `[S, H, N, N]`. Tokens outside every sequence give `y = 0`.
     """
     _check(r, w_log, k, v, a, b, state, cu_seqlens)
-    use_triton(backend, r.device)
-    y, state = reference_wkv(r, w_log, k, v, a, b, state, return_state, cu_seqlens)
+    if backend == "triton" and r.shape[3] > MAX_HEAD_SIZE:
+        raise RuntimeError(f'backend="triton" cannot run: the head size is above {MAX_HEAD_SIZE}')
+    if use_triton(backend, r.device) and r.shape[3] <= MAX_HEAD_SIZE and r.numel() > 0:
+        inputs = r, w_log, k, v, a, b, state
+        save = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        y, state, _, _ = wkv(*inputs, cu_seqlens, return_state, save)
+    else:
+        y, state = reference_wkv(r, w_log, k, v, a, b, state, return_state, cu_seqlens)
     return (y, state) if return_state else y
 
 
@@ -143,21 +255,25 @@ def _check(
         if x.device != device:
             raise ValueError(f"{name} must be on r's device {device}, not {x.device}")
 
-    sequences, _, heads, size = shape
+    batch, _, heads, size = shape
     if cu_seqlens is not None:
-        if sequences != 1:
-            raise ValueError(f"cu_seqlens needs the sequences packed in one row, not {sequences}")
+        if batch != 1:
+            raise ValueError(f"cu_seqlens needs the sequences packed in one row, not {batch}")
         if cu_seqlens.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"cu_seqlens must be int32 or int64, not {cu_seqlens.dtype}")
         if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
             raise ValueError(f"cu_seqlens must be a vector of two offsets or more, not {list(cu_seqlens.shape)}")
         if cu_seqlens.device != device:
             raise ValueError(f"cu_seqlens must be on r's device {device}, not {cu_seqlens.device}")
-        sequences = cu_seqlens.shape[0] - 1
     if state is not None:
+        sequences = _count_sequences(r, cu_seqlens)
         if state.shape != (sequences, heads, size, size):
             raise ValueError(f"state must be {[sequences, heads, size, size]}, not {list(state.shape)}")
         if state.dtype != torch.float32:
             raise TypeError(f"state must be float32, not {state.dtype}")
         if state.device != device:
             raise ValueError(f"state must be on r's device {device}, not {state.device}")
+
+
+def _count_sequences(r: Tensor, cu_seqlens: Tensor | None) -> int:
+    return r.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
