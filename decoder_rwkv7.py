@@ -2,16 +2,16 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from .cache_rwkv7 import Rwkv7Cache
+from .cache_rwkv7 import LayerState, Rwkv7Cache
 from .graphs_rwkv7 import GRAPH_LOCK, Shelf, capture
-from .inputs_rwkv7 import Tokens
+from .inputs_rwkv7 import Tokens, is_tracing
 from .inspection_rwkv7 import embedding_table, is_capturable, is_ours, is_plain_linear, signature
+from .prompt_graph_rwkv7 import MAX_ELEMENTS, MAX_ROWS, Blocks, PromptGraph, capacity
 from .rwkv7_kernels import use_triton
 
 if TYPE_CHECKING:
@@ -26,10 +26,15 @@ PROJECTIONS = ("receptance", "key", "value", "output")
 _decoders: "weakref.WeakKeyDictionary[nn.Module, Decoder]" = weakref.WeakKeyDictionary()
 
 
-def decoder_for(model: Any) -> "Decoder | None":
+def decoder_for(model: Any, wanted: bool = True) -> "Decoder | None":
     """The backbone's decoder, or None where only calling its modules gives the right answer."""
+    if is_tracing():
+        return None
+    if torch.is_grad_enabled():
+        release_decoder(model)
+        return None
     device = model.ln_out.weight.device
-    if device.type == "meta" or not use_triton(model.config.backend, device):
+    if not wanted or device.type == "meta" or not use_triton(model.config.backend, device):
         return None
     with GRAPH_LOCK:
         marks = signature(model)
@@ -68,21 +73,16 @@ class Decoder:
 
     def __init__(self, model: Any) -> None:
         self.device = model.ln_out.weight.device
-        self.shelf = Shelf(MAX_GRAPHS, self.device)
-        self.column_major = _column_major_weights(model) if _is_fusable(model) else []
+        self.steps, self.prompts = Shelf(MAX_GRAPHS, self.device), Shelf(MAX_GRAPHS, self.device)
+        self.column_major = make_column_major(model) if _is_fusable(model) else []
         self.usable = bool(self.column_major)
         if self.usable:
-            for weight in self.column_major:
-                _restride(weight, lambda w: w.t().contiguous().t())
             self.table = embedding_table(model.emb).detach()
             if self.table.device != self.device:
                 self.table = self.table.pin_memory()  # The kernel reads its rows straight from host memory.
         self.signature = signature(model)
         # While these are held, no other tensor can turn up at an address that the signature lists.
         self.addressed = [parameter.detach() for parameter in model.parameters()] if self.usable else []
-
-    def borrow(self, key: tuple, build: Callable[[], Any]) -> AbstractContextManager:
-        return self.shelf.borrow(key, build)
 
     def new_step(self, model: Any, rows: int, width: int) -> "Step":
         from .rwkv7_step import Step
@@ -91,17 +91,17 @@ class Decoder:
 
     def addresses(self, cache: Rwkv7Cache) -> list[int]:
         """Where the kernels find the cache, which they update in place."""
-        if any(x.device != self.device or x.dtype != torch.float32 for x in cache.tensors()):
-            raise ValueError(f"The cache must be FP32 and on the model's device: use cache.to({str(self.device)!r})")
-        if any(x.requires_grad or not x.is_contiguous() for x in cache.tensors()):
-            cache._become(cache._map(lambda x: x.detach().clone(memory_format=torch.contiguous_format)))
+        if any(x.requires_grad or not x.is_contiguous() or x.dtype != torch.float32 for x in cache.tensors()):
+            cache._become(cache._map(lambda x: x.detach().float().clone(memory_format=torch.contiguous_format)))
+        if any(x.device != self.device for x in cache.tensors()):
+            raise ValueError(f"The cache is not on the model's device: pass cache.to({str(self.device)!r})")
         return [x.data_ptr() for x in cache.tensors()]
 
-    def accepts(self, tokens: Tokens, cache: Rwkv7Cache) -> bool:
+    def can_step(self, tokens: Tokens, cache: Rwkv7Cache) -> bool:
         short = tokens.real is None and tokens.width <= MAX_STEP_TOKENS and tokens.batch * tokens.width <= MAX_STEP_ROWS
         return tokens.ids is not None and bool(cache) and (tokens.width == 1 or short)
 
-    def read(self, model: Any, tokens: Tokens, cache: Rwkv7Cache) -> Tensor:
+    def step(self, model: Any, tokens: Tokens, cache: Rwkv7Cache) -> Tensor:
         """Advances the cache's states over a few tokens, and returns the backbone's output for them."""
         assert tokens.ids is not None
         rows, width = bucket(tokens.batch), bucket(tokens.width)
@@ -110,12 +110,25 @@ class Decoder:
             step = self.new_step(model, rows, width)
             return step, capture(step.run, self.device)
 
-        with self.borrow((rows, width), build) as (step, replay):
+        with self.steps.borrow((rows, width), build) as (step, replay):
             step.load(self.addresses(cache), tokens.ids, None if tokens.real is None else tokens.real[:, 0])
             replay()
             if tokens.real is not None:
                 return cache.hidden[:, None].to(step.output.dtype, copy=True)
             return step.output[: tokens.batch, : tokens.width].clone()
+
+    def prefill(
+        self, blocks: Blocks, inputs: Tensor, cu_seqlens: Tensor | None, states: list[LayerState]
+    ) -> tuple[Tensor, list[LayerState]]:
+        """`blocks(inputs, cu_seqlens, states)`, from a graph where that is faster."""
+        rows = len(inputs) if cu_seqlens is None else len(cu_seqlens) - 1
+        tokens = capacity(inputs.shape[0] * inputs.shape[1])
+        short = rows <= MAX_ROWS and tokens * inputs.shape[2] <= MAX_ELEMENTS
+        if not short or not inputs.is_cuda or torch.is_autocast_enabled("cuda"):
+            return blocks(inputs, cu_seqlens, states)
+        key = rows, tokens, bool(states)
+        with self.prompts.borrow(key, lambda: PromptGraph(blocks, inputs, rows, tokens, states)) as graph:
+            return graph(inputs, cu_seqlens, states)
 
 
 def _is_fusable(model: Any) -> bool:
@@ -140,12 +153,18 @@ def _is_fusable(model: Any) -> bool:
     return True
 
 
-def _column_major_weights(model: Any) -> list[nn.Parameter]:
-    """The weights that the kernels read by columns, or none if an optimizer's flat buffer holds any of them in place."""
+def make_column_major(model: Any) -> list[nn.Parameter]:
+    """Re-strides the weights that the kernels read by columns, and returns them.
+
+    If any is part of a larger buffer, as a sharded optimizer's are, it cannot move, and none does.
+    """
     weights = []
     for block in model.blocks:
         weights += [block.att.w1, block.att.a1, block.att.v1, block.att.g1]
         if is_plain_linear(block.ffn.value):
             weights.append(block.ffn.value.weight)
-    pinned = any(w.is_cuda and w.untyped_storage().nbytes() > w.nbytes for w in weights)
-    return [] if pinned else weights
+    if any(w.is_cuda and w.untyped_storage().nbytes() > w.nbytes for w in weights):
+        return []
+    for weight in weights:
+        _restride(weight, lambda w: w.t().contiguous().t())
+    return weights

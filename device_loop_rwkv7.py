@@ -110,11 +110,12 @@ class Run(ExitStack):
         def build() -> Stage:
             return Stage(self.decoder.new_step(model.base_model, rows, 1), model.head, model.config.vocab_size)
 
-        stage = self.enter_context(self.decoder.borrow((rows, id(model.head), *signature(model.head)), build))
+        stage = self.enter_context(self.decoder.steps.borrow((rows, id(model.head), *signature(model.head)), build))
         stage.sampler.load(self.sampling)
         return stage
 
     def start(self, logits: Tensor) -> None:
+        self.enter_context(torch.cuda.device_of(logits))
         self.stage = self._borrow(len(self.rows))
         self.callback(self._settle)
         self.stage.step.load(self.decoder.addresses(self.cache), torch.zeros_like(self.rows)[:, None], None)

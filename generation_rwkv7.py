@@ -15,6 +15,7 @@ from .decoder_rwkv7 import release_decoder
 from .device_loop_rwkv7 import decode_on_device
 from .fingerprint_rwkv7 import UNKNOWN, unread
 from .graphs_rwkv7 import GRAPH_LOCK
+from .inputs_rwkv7 import EMPTY_PROMPT
 from .processors_rwkv7 import PENALTY_DEFAULTS, Rwkv7Penalties, TurnEnd
 
 # transformers 5.24 renamed the argument. Users may give either name on any version.
@@ -64,6 +65,19 @@ class Rwkv7GenerationMixin(GenerationMixin):
         """The model has no use for positions."""
 
     # The cache and the prompt
+
+    def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> tuple[Tensor, str, dict]:
+        prompt, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)
+        if prompt.numel() == 0:
+            raise ValueError(EMPTY_PROMPT)
+        return prompt, name, model_kwargs
+
+    def _prepare_attention_mask_for_generation(
+        self, prompt: Tensor, generation_config: GenerationConfig, model_kwargs: dict
+    ) -> Tensor:
+        """With no mask given, transformers may take the pad id for padding. Ours also starts every document."""
+        mask = super()._prepare_attention_mask_for_generation(prompt, generation_config, model_kwargs)
+        return torch.ones_like(mask) if generation_config.pad_token_id == generation_config.bos_token_id else mask
 
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict, mode: Any, batch_size: int, *args: Any
@@ -225,8 +239,8 @@ def _unread_part(prompt: Tensor, config: GenerationConfig, model_kwargs: dict) -
     cache, mask = model_kwargs[CACHE_NAME], model_kwargs.get("attention_mask")
     batch, width = prompt.shape[:2]
     real = torch.ones(batch, width, dtype=torch.bool, device="cpu") if mask is None else mask[:, -width:].cpu() != 0
-    if width == 0 or not (cache or real.any(1).all()):
-        raise ValueError("A prompt is empty: pass at least one token, such as id 0, which starts a document")
+    if not (cache or real.any(1).all()):
+        raise ValueError(EMPTY_PROMPT)
     # A mask that is wider than the prompt says that the prompt is all new. Newer transformers keep only its width.
     mask_width = getattr(config, "_mask_length", width) if mask is None else mask.shape[1]
     if not cache or mask_width > width:

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+EMPTY_PROMPT = "The prompt is empty: pass at least one token, such as id 0, which starts a document"
+
 
 def is_tracing() -> bool:
     """Whether this call is being compiled, exported or captured, so that no value may be read on the host."""
@@ -55,7 +57,7 @@ def read_tokens(
         raise ValueError(f"Expected ids [batch, tokens] or embeddings [batch, tokens, width], not {list(values.shape)}")
     batch, width = values.shape[:2]
     if batch == 0 or width == 0:
-        raise ValueError("The prompt is empty: pass at least one token, such as id 0, which starts a document")
+        raise ValueError(EMPTY_PROMPT)
 
     real = None
     if attention_mask is not None:

@@ -320,32 +320,22 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
         """Advances `cache` over `tokens` and returns the last columns of the output. Fills `layers` with their inputs."""
         if cache is not None and cache.tape is not None:
             cache.tape.mark(cache, self._read)
-        if is_tracing():
-            pass
-        elif torch.is_grad_enabled():
-            release_decoder(self)
-        elif cache is not None and (decoder := decoder_for(self)) and layers is None and decoder.accepts(tokens, cache):
-            hidden = decoder.read(self, tokens, cache)
+        decoder = decoder_for(self, wanted=cache is not None and layers is None)
+        if cache is not None and decoder is not None and decoder.can_step(tokens, cache):
+            hidden = decoder.step(self, tokens, cache)
             cache.advance(tokens)
             return hidden[:, -last_columns:]
-        return self._run_blocks(tokens, cache, last_columns, layers)
 
-    def _run_blocks(
-        self, tokens: Tokens, cache: Rwkv7Cache | None, last_columns: int, layers: list[Tensor] | None
-    ) -> Tensor:
-        packing = Packing(tokens, tokens.values.device)
+        packing, dtype = Packing(tokens, tokens.values.device), self.ln_out.weight.dtype
         hidden = packing.pack(tokens.values)
         hidden = self.emb(hidden) if hidden.ndim == 2 else hidden
-        dtype = self.ln_out.weight.dtype
-
-        v_first, states = None, []
-        for index, block in enumerate(self.blocks):
-            if layers is not None:
-                layers.append(packing.unpack(hidden).to(dtype))
-            state = cache.states[index] if cache else ()
-            hidden, v_first, *state = block(hidden, v_first, packing.cu_seqlens, cache is not None, *state)
-            if cache is not None:
-                states.append(LayerState(*state))
+        states = None if cache is None else cache.states
+        if states is not None and decoder is not None:
+            hidden, states = decoder.prefill(self._run_blocks, hidden, packing.cu_seqlens, states)
+        else:
+            hidden, states = self._run_blocks(hidden, packing.cu_seqlens, states, layers)
+        if layers is not None:
+            layers[:] = [packing.unpack(layer).to(dtype) for layer in layers]
 
         if packing.cu_seqlens is None:
             hidden = hidden[:, -last_columns:]
@@ -354,6 +344,20 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
             cache.states, cache.hidden = states, hidden[:, -1].clone()
             cache.advance(tokens)
         return hidden.to(dtype)
+
+    def _run_blocks(
+        self, hidden: Tensor, cu_seqlens: Tensor | None, states: list[LayerState] | None, layers: list | None = None
+    ) -> tuple[Tensor, list[LayerState]]:
+        """`states` is empty at the start of a text, and None if no state is wanted either."""
+        v_first, new_states = None, []
+        for index, block in enumerate(self.blocks):
+            if layers is not None:
+                layers.append(hidden)
+            state = states[index] if states else ()
+            hidden, v_first, *state = block(hidden, v_first, cu_seqlens, states is not None, *state)
+            if states is not None:
+                new_states.append(LayerState(*state))
+        return hidden, new_states
 
 
 class Rwkv7ForCausalLM(Rwkv7PreTrainedModel, Rwkv7GenerationMixin):

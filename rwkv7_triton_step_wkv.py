@@ -36,7 +36,9 @@ def _expand(x: tl.tensor, stripes: tl.tuple, RANK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _recur(state: tl.tensor, r: tl.tensor, w: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor) -> tuple:
+def _recur(
+    state: tl.tensor, r: tl.tensor, w: tl.tensor, k: tl.tensor, v: tl.tensor, a: tl.tensor, b: tl.tensor
+) -> tuple:
     state = state * w[None, :] + tl.sum(state * a[None, :], 1)[:, None] * b[None, :] + v[:, None] * k[None, :]
     return state, tl.sum(state * r[None, :], 1)
 
@@ -138,7 +140,9 @@ def wkv_step(
     """
     out, (heads, size) = torch.empty_like(projections[0]), att.r_k.shape
     columns = len(out) // len(batch.slots)
-    scratch = out.new_empty(len(out), heads, 7, triton.next_power_of_2(size), dtype=torch.float32) if columns > 1 else None
+    scratch = (
+        out.new_empty(len(out), heads, 7, triton.next_power_of_2(size), dtype=torch.float32) if columns > 1 else None
+    )
     _wkv_kernel[(len(batch.slots) * heads,)](
         batch,
         3 * att.layer + 1,

@@ -22,7 +22,7 @@ SHAPES = {  # layers, width, and the low ranks of the decay, the learning rate, 
 }
 FFN_ZEROS = 0.9  # Trained checkpoints are reported at 86-90%. Plain random weights would give 50%.
 RANGES = {"w0": (-7, 2), "a0": (-1, 1), "v0": (-1, 1), "k_k": (0.5, 1), "k_a": (0.8, 1.1)}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
 
 @torch.no_grad()

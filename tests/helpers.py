@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from rwkv7 import Rwkv7Cache, Rwkv7Config, Rwkv7ForCausalLM
+from rwkv7.decoder_rwkv7 import decoder_for
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,6 +34,10 @@ def random_model(device="cpu", dtype=torch.float32, cls=Rwkv7ForCausalLM, seed=0
                 parameter.uniform_(-6, 2, generator=generator)
             elif ".ln" in f".{name}":
                 parameter.normal_(kind == "weight", 0.2, generator=generator)
+            elif (
+                "receptance" in name
+            ):  # This keeps the heads' outputs near the group norm's epsilon, so that it counts.
+                parameter.normal_(0, 0.1 * parameter.shape[-1] ** -0.5, generator=generator)
             elif kind[-1] in "12":
                 parameter.normal_(0, len(parameter) ** -0.5, generator=generator)
             else:
@@ -51,6 +56,11 @@ def read(model, ids, cache=None, **kwargs):
     cache = Rwkv7Cache() if cache is None else cache
     with torch.no_grad():
         return model(ids, past_key_values=cache, **kwargs).logits, cache
+
+
+@torch.no_grad()
+def decoder_of(model):
+    return decoder_for(model.rwkv7)
 
 
 def state_error(actual, expected):

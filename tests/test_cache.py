@@ -29,7 +29,14 @@ def test_the_size_does_not_depend_on_length(model):
 
 @pytest.mark.parametrize(
     "duplicate",
-    [Rwkv7Cache.copy, Rwkv7Cache.detach, copy.copy, copy.deepcopy, lambda c: c[:], lambda c: pickle.loads(pickle.dumps(c))],
+    [
+        Rwkv7Cache.copy,
+        Rwkv7Cache.detach,
+        copy.copy,
+        copy.deepcopy,
+        lambda c: c[:],
+        lambda c: pickle.loads(pickle.dumps(c)),
+    ],
 )
 def test_a_copy_answers_alike_and_leaves_the_original_unchanged(model, duplicate):
     _, document = read(model, random_ids(model, 1, 20))
@@ -105,7 +112,9 @@ def test_an_empty_dynamic_cache_carries_the_state_and_a_used_one_is_refused(mode
 
 
 @settings(max_examples=12, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(st.sampled_from([1, 4, 40, 150]), st.sampled_from([None, 0, 1, 3, 70])), min_size=1, max_size=6))
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 4, 40, 150]), st.sampled_from([None, 0, 1, 3, 70])), min_size=1, max_size=6)
+)
 def test_rollback_is_exact_and_keeps_few_states(moves):
     model = random_model("cuda" if torch.cuda.is_available() else "cpu")
     kept = random_ids(model, 1, 2)

@@ -42,7 +42,9 @@ class Collector:
 
 
 def test_generation_without_a_cache_is_the_argmax_of_the_forward_pass(model):
-    sequences = slow(model, random_ids(model, 2, 5))
+    ids = random_ids(model, 2, 5)
+    ids[:, 0] = 0  # It is the pad id too, but with no mask it is a token.
+    sequences = slow(model, ids)
     assert torch.equal(model(sequences).logits[:, 4:-1].argmax(-1), sequences[:, 5:])
 
 
@@ -210,7 +212,9 @@ def test_assisted_decoding_equals_greedy_search_as_target_and_as_draft(model, le
     transformer = GPT2LMHeadModel(config).to(model.device).eval()
     for target, draft in [(model, similar), (model, transformer), (transformer, model)]:
         draft.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=4)
-        assert torch.equal(target.generate(ids, assistant_model=draft, max_new_tokens=30), target.generate(ids, max_new_tokens=30))
+        assert torch.equal(
+            target.generate(ids, assistant_model=draft, max_new_tokens=30), target.generate(ids, max_new_tokens=30)
+        )
 
 
 def test_a_draft_that_rolls_back_exactly_keeps_guessing_right(model):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import error, random_ids, random_model, read
+from helpers import decoder_of, error, random_ids, random_model, read
 
 from rwkv7 import decoder_rwkv7, device_loop_rwkv7
 
@@ -129,7 +129,7 @@ def test_a_device_map_with_a_part_on_the_cpu(tmp_path, on_cpu):
     split = type(model).from_pretrained(tmp_path, device_map=dict.fromkeys(parts, 0) | {on_cpu: "cpu"})
     ids = random_ids(model, 2, 9)
     assert torch.equal(generate(split, ids, eos_token_id=None), generate(model, ids))
-    assert (decoder_rwkv7.decoder_for(split.rwkv7) is not None) == (on_cpu == "rwkv7.emb")
+    assert (decoder_of(split) is not None) == (on_cpu == "rwkv7.emb")
 
 
 def test_a_cache_on_another_device_is_refused():

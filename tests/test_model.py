@@ -20,10 +20,13 @@ def model(device):
 
 
 @pytest.mark.parametrize("head_dim", [64, 32])
-def test_logits_match_pypi_rwkv_whole_and_token_by_token(tmp_path, head_dim):
+def test_logits_match_pypi_rwkv_whole_and_token_by_token(tmp_path, monkeypatch, head_dim):
+    monkeypatch.setattr(torch.jit, "script_method", lambda f: f, raising=False)  # Newer torch has dropped it.
     os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="0")
     peer_class = pytest.importorskip("rwkv.model").RWKV
     model = random_model(num_hidden_layers=3, head_dim=head_dim)
+    for block in model.rwkv7.blocks:
+        block.att.ln_x.eps = 64e-5  # The peer fixes this at the value for heads of 64.
     torch.save({name.removeprefix("rwkv7."): x for name, x in model.state_dict().items()}, tmp_path / "model.pth")
     ids = random_ids(model, 1, 70)
     expected, state = peer_class(str(tmp_path / "model"), "cpu fp32").forward(ids[0].tolist(), None, full_output=True)

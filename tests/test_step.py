@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from compile_ahead import SHARED_MEMORY, compile_ahead
-from helpers import error, random_ids, random_model, read, state_error
+from helpers import decoder_of, error, random_ids, random_model, read, state_error
 
 from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM, decoder_rwkv7, device_loop_rwkv7
 from rwkv7.generation_rwkv7 import CACHE_NAME
@@ -21,7 +21,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 128}
 def steps(monkeypatch):
     """Grows whenever the fused step serves a forward pass or a `generate()` call."""
     calls = []
-    for owner, name in [(decoder_rwkv7.Decoder, "read"), (device_loop_rwkv7.Run, "start")]:
+    for owner, name in [(decoder_rwkv7.Decoder, "step"), (device_loop_rwkv7.Run, "start")]:
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, f=original: calls.append(1) or f(*args))
     return calls
@@ -44,7 +44,9 @@ def step_error(model, batch=1, width=1, **options):
 @pytest.mark.parametrize(
     "shape",
     [(1, 1), (3, 1), (1, 3), (2, 2)]
-    + [pytest.param(shape, marks=pytest.mark.gpu) for shape in [(20, 1), (70, 1), (300, 1), (1, 16), (16, 16), (5, 11)]],
+    + [
+        pytest.param(shape, marks=pytest.mark.gpu) for shape in [(20, 1), (70, 1), (300, 1), (1, 16), (16, 16), (5, 11)]
+    ],
 )
 def test_the_step_matches_the_modules(device, dtype, shape, steps):
     assert step_error(random_model(device, dtype, backend="triton"), *shape) < TOLERANCE[dtype]
@@ -75,7 +77,7 @@ def test_the_device_loop_stops_rows_exactly_and_shrinks_the_batch(device, steps,
     assert state_error(output[CACHE_NAME], expected[CACHE_NAME]) < 2e-5
     assert torch.equal(output[CACHE_NAME].fingerprint, expected[CACHE_NAME].fingerprint)
     assert len(steps) == 1
-    assert {key[0] for key, *_ in decoder_rwkv7.decoder_for(model.rwkv7).shelf.idle} == {1, 2, 4}
+    assert {key[0] for key, *_ in decoder_of(model).steps.idle} == {1, 2, 4}
 
 
 def test_the_step_follows_every_change_to_the_weights(device, steps):
@@ -159,8 +161,8 @@ def test_graphs_are_bounded_and_freed_with_the_model(device, monkeypatch):
     model = random_model(device, backend="triton", **SMALL)
     for batch in (1, 2, 3):
         model.generate(random_ids(model, batch, 2), max_new_tokens=1)
-    decoder = weakref.ref(decoder_rwkv7.decoder_for(model.rwkv7))
-    assert len(decoder().shelf.idle) == 2
+    decoder = weakref.ref(decoder_of(model))
+    assert len(decoder().steps.idle) == 2
     del model
     gc.collect()
     assert decoder() is None
@@ -174,9 +176,9 @@ def launch_steps(width, ranks, dtype, shapes):
     with torch.device("meta"):
         config = Rwkv7Config(hidden_size=width, num_hidden_layers=1, **dict(zip(names, ranks, strict=True)))
         model = Rwkv7ForCausalLM(config).to(dtype).rwkv7
-    table = decoder_rwkv7.Decoder(model).table
+    decoder_rwkv7.make_column_major(model)
     for rows, columns in shapes:
-        step = Step(model, table, rows, columns)
+        step = Step(model, model.emb.weight, rows, columns)
         step.run()
     Sampler(step.ids, step.slots, 65536).choose(torch.empty(rows, 65536, dtype=dtype, device="meta"))
 

@@ -1,0 +1,191 @@
+"""Searches the decode step's launch settings on this card, one launch at a time, timing whole layers under a graph.
+
+    python benchmarks/sweep.py --sizes 0.1B 1.5B --batches 1 8 32
+
+`rwkv7_step_settings.plan` condenses the results. A setting is only accepted if the step's output still agrees.
+"""
+
+import argparse
+import functools
+import itertools
+import multiprocessing
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from common import SHAPES, relative_error, synthetic_model
+from triton.runtime.errors import OutOfResources
+
+from rwkv7 import Rwkv7Cache, Rwkv7Config, Rwkv7Model
+from rwkv7.decoder_rwkv7 import Decoder, make_column_major
+from rwkv7.graphs_rwkv7 import capture
+from rwkv7.rwkv7_step import Step
+from rwkv7.rwkv7_step_settings import Launch, Plan
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from compile_ahead import compiling_for
+
+CARD = threading.Lock()
+GAIN = 0.998  # A change must beat the noise.
+
+
+def vary(launch: Launch, **choices: tuple[int, ...]) -> list[Launch]:
+    return [
+        launch._replace(**dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values())
+    ]
+
+
+def candidates(site: str, launch: Launch, width: int, tokens: int) -> Iterator[list[Launch | None]]:
+    """Rounds of changes to try at one site. Only the changed fields count: each round starts from the best so far."""
+    if site in ("mix", "wkv"):
+        yield vary(launch, warps=(2, 4, 8, 16), overlap=(1, 2))
+    elif tokens == 1 and site == "value":
+        tiles = vary(launch, outputs=(32, 64, 128, 256, 512), inputs=(32, 64, 128, 256, 512), warps=(4, 8))
+        yield [x for x in tiles if 32 <= x.outputs * x.inputs // (32 * x.warps) <= 256]
+    elif tokens == 1:
+        tiles = vary(launch, outputs=(2, 4, 8, 16), tiles=(1, 2, 4, 8, 16), warps=(4, 8))
+        yield [x for x in tiles if 16 <= x.outputs * width // (32 * x.warps) <= 128 and x.outputs * x.tiles <= 64]
+    else:
+        parts = (2, 4, 8) if site in ("output", "value") else (1,)
+        if tokens <= 32:
+            tiles = vary(launch, outputs=(16, 32, 64, 128), inputs=(64, 128, 256), tiles=parts, stages=(3, 5))
+        else:
+            parts = tuple(max(part // 2, 1) for part in parts)
+            tiles = vary(launch, tokens=(64, 128), outputs=(32, 64, 128), inputs=(64, 128), tiles=parts, stages=(3, 5))
+            tiles = [x._replace(warps=8 if x.tokens * x.outputs > 8192 else 4) for x in tiles]
+        fitting = [x for x in tiles if 24 << 10 <= 2 * (x.tokens + x.outputs) * x.inputs * x.stages <= 200 << 10]
+        yield fitting + ([None] if site in ("rkv", "output", "key") else [])
+
+
+def refinements(site: str, launch: Launch, tokens: int) -> list[Launch]:
+    if site in ("mix", "wkv"):
+        return []
+    if tokens == 1 and site == "value":
+        return vary(launch, overlap=(1, 2))
+    ahead = (8, 16, 64) if tokens == 1 else (256, 1024, 4096)
+    return vary(launch, ahead=(0,), overlap=(1, 2)) + vary(launch, ahead=ahead, line=(32, 64), overlap=(1, 2))
+
+
+@functools.cache
+def shadow(settings: tuple, capability: int) -> tuple:
+    """In a compiling process: one layer without storage."""
+    compiling = compiling_for(capability)
+    compiling.__enter__()
+    with torch.device("meta"):
+        model = Rwkv7Model(Rwkv7Config(**dict(settings), num_hidden_layers=1)).bfloat16()
+    make_column_major(model)
+    return model, compiling
+
+
+def compile_plan(settings: tuple, capability: int, rows: int, plan: Plan) -> None:
+    model, _ = shadow(settings, capability)
+    step = Step(model, model.emb.weight, rows, 1)
+    step.plan = plan
+    step.run()
+
+
+class Case:
+    def __init__(self, model: Rwkv7Model, decoder: Decoder, rows: int) -> None:
+        config, self.layers = model.config, len(model.blocks)
+        self.settings = tuple((k, v) for k, v in config.to_dict().items() if k.endswith(("rank_dim", "_size")))
+        self.start, self.ids, self.decoder = Rwkv7Cache(), torch.randint(config.vocab_size, (rows, 1)), decoder
+        config.backend = "torch"
+        with torch.no_grad():
+            model(self.ids.cuda(), cache=self.start)
+            self.expected = model(self.ids.cuda(), cache=self.start.copy()).last_hidden_state
+        self.step = Step(model, decoder.table, rows, 1)
+
+    def graph(self, plan: Plan) -> tuple:
+        self.step.plan, cache = plan, self.start.copy()
+        self.step.load(self.decoder.addresses(cache), self.ids, None)
+        replay = capture(self.step.run, self.decoder.device)
+        if not relative_error(self.step.output, self.expected) < 0.05:
+            raise AssertionError(f"wrong output from {plan}")
+        return replay, cache
+
+    def microseconds(self, plan: Plan) -> float:
+        """For one layer."""
+        with CARD:
+            try:
+                replay, _cache = self.graph(plan)
+            except OutOfResources:
+                return float("inf")
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+            for event in events:
+                replay()
+                event.record()
+            events[-1].synchronize()
+            if torch.cuda.memory_reserved() > 40e9:
+                torch.cuda.empty_cache()
+        return sorted(a.elapsed_time(b) for a, b in itertools.pairwise(events))[2] * 1e3 / self.layers
+
+
+def search(case: Case, compilers: ProcessPoolExecutor, sites: list[str]) -> list[str]:
+    rows, width = case.step.output.shape[0], case.step.output.shape[2]
+    major, minor = torch.cuda.get_device_capability()
+    compile_one = functools.partial(compile_plan, case.settings, 10 * major + minor, rows)
+    best = case.step.plan
+    compilers.submit(compile_one, best).result()
+    fastest = case.microseconds(best)
+    log = [f"start {fastest:.2f} us a layer"]
+
+    def attempt(site: str, launches: list[Launch | None]) -> None:
+        nonlocal best, fastest
+        plans = [best._replace(**{site: launch}) for launch in launches]
+        list(compilers.map(compile_one, plans))
+        ranked = sorted(((case.microseconds(plan), i) for i, plan in enumerate(plans)))
+        log.append(f"  {site}: " + "; ".join(f"{t:.2f} {launches[i] and tuple(launches[i])}" for t, i in ranked))
+        if ranked and ranked[0][0] < GAIN * fastest:
+            fastest, best = ranked[0][0], plans[ranked[0][1]]
+
+    for site in sites:
+        if getattr(best, site) and not (site == "low_rank_in" and best.rkv) and not (site == "mix" and rows == 1):
+            if site != "value" or best.key:
+                for launches in candidates(site, getattr(best, site), width, rows):
+                    attempt(site, launches)
+                if getattr(best, site):
+                    attempt(site, refinements(site, getattr(best, site), rows))
+    case.step.plan = best
+    return [*log, f"best {fastest:.2f} us: " + ", ".join(f"{k}={v and tuple(v)}" for k, v in best._asdict().items())]
+
+
+def build_cases(sizes: list[str], batches: list[int]) -> dict[str, Case]:
+    cases = {}
+    for size in sizes:
+        # Enough layers to overflow the L2 cache several times.
+        layers = 12 if SHAPES[size][1] <= 1024 else 6
+        model = synthetic_model(size, num_hidden_layers=layers, vocab_size=1024).rwkv7
+        decoder = Decoder(model)
+        cases |= {f"{size}, batch {rows}": Case(model, decoder, rows) for rows in batches}
+    return cases
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--sizes", nargs="+", choices=SHAPES, default=["0.1B", "1.5B", "7.2B"])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32, 128, 512])
+    sites = ["wkv", "mix", "rkv", "low_rank_in", "low_rank_out", "output", "value", "key"]
+    parser.add_argument("--sites", nargs="+", choices=sites, default=sites)
+    return parser.parse_args()
+
+
+def main() -> dict[str, Case]:
+    args = parse_arguments()
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as compilers:
+        compilers.submit(int).result()  # Forks them all before CUDA starts.
+        cases = build_cases(args.sizes, args.batches)
+        print(f"Each setting is {Launch._fields}")
+
+        def report(name: str) -> None:
+            print("\n".join([f"\n{name}", *search(cases[name], compilers, args.sites)]), flush=True)
+
+        with ThreadPoolExecutor(4) as searches:
+            list(searches.map(report, cases))
+    return cases
+
+
+if __name__ == "__main__":
+    main()
