@@ -51,7 +51,7 @@ def candidates(site: str, launch: Launch, width: int, tokens: int) -> Iterator[l
     else:
         parts = (2, 4, 8) if site in ("output", "value") else (1,)
         if tokens <= 32:
-            tiles = vary(launch, outputs=(16, 32, 64, 128), inputs=(64, 128, 256), tiles=parts, stages=(3, 5))
+            tiles = vary(launch, outputs=(16, 32, 64, 128), inputs=(32, 128) if site == 'low_rank_out' else (128, 256), tiles=parts, stages=(3, 5))
         else:
             parts = tuple(max(part // 2, 1) for part in parts)
             tiles = vary(launch, tokens=(64, 128), outputs=(32, 64, 128), inputs=(64, 128), tiles=parts, stages=(3, 5))
@@ -66,7 +66,7 @@ def refinements(site: str, launch: Launch, tokens: int) -> list[Launch]:
     if tokens == 1 and site == "value":
         return vary(launch, overlap=(1, 2))
     ahead = (8, 16, 64) if tokens == 1 else (256, 1024, 4096)
-    return vary(launch, ahead=(0,), overlap=(1, 2)) + vary(launch, ahead=ahead, line=(32, 64), overlap=(1, 2))
+    return vary(launch, ahead=(0, *ahead)) + vary(launch, line=(16, 32)) + vary(launch, overlap=(2,))
 
 
 @functools.cache
