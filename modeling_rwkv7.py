@@ -22,8 +22,9 @@ from .decoder_rwkv7 import decoder_for, release_decoder
 from .generation_rwkv7 import CACHE_NAME, Rwkv7GenerationMixin
 from .initialization_rwkv7 import channel_mix_values, orthogonal, time_mix_values
 from .inputs_rwkv7 import Packing, Tokens, is_tracing, read_tokens
+from .loss_rwkv7 import causal_lm_loss
 from .rwkv7_kernels import rwkv7
-from .rwkv7_mixing import norm_shift_mix, squared_relu, wkv_inputs, wkv_output
+from .rwkv7_mixing import expand, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
 
 PIECE_TOKENS = 8192  # Without gradients, longer input is read in pieces, so memory does not grow with its length.
 
@@ -94,11 +95,12 @@ class Rwkv7TimeMix(nn.Module):
 
     def low_rank_gates(self, xv: Tensor, xw: Tensor, xa: Tensor, xg: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The decay, the learning rate and the value mix, each before its bias and sigmoid, and the output gate."""
+        backend = self.config.backend
         return (
-            torch.tanh(xw @ self.w1) @ self.w2,
-            xa @ self.a1 @ self.a2,
-            xv @ self.v1 @ self.v2,
-            torch.sigmoid(xg @ self.g1) @ self.g2,
+            expand(torch.tanh(xw @ self.w1), self.w2, backend),
+            expand(xa @ self.a1, self.a2, backend),
+            expand(xv @ self.v1, self.v2, backend),
+            expand(torch.sigmoid(xg @ self.g1), self.g2, backend),
         )
 
     def forward(
@@ -111,10 +113,11 @@ class Rwkv7TimeMix(nn.Module):
         keep_state: bool,
         *,
         norm: nn.Module,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Returns the update to the residual, the first layer's values, and the new shift and WKV states."""
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        """Returns an update, the residual to add it to, the first layer's values, and the new shift and WKV states."""
         backend, size = self.config.backend, self.config.head_dim
-        _, (xr, xk, xv, xw, xa, xg), shift = norm_shift_mix(hidden, None, norm, self.mixers, shift, cu_seqlens, backend)
+        hidden, blends, shift = norm_shift_mix(hidden, None, norm, self.mixers, shift, cu_seqlens, backend)
+        xr, xk, xv, xw, xa, xg = blends
         r, k, v = self.receptance(xr).unflatten(-1, (-1, size)), self.key(xk), self.value(xv)
         *gates, gate = self.low_rank_gates(xv, xw, xa, xg)
         # Layer 0 mixes its values with themselves, so it needs no special case and leaves no parameter unused.
@@ -127,7 +130,7 @@ class Rwkv7TimeMix(nn.Module):
             state = self.time_state.expand(sequences, -1, -1, -1)
         result = rwkv7(r, w_log, k, v, a, b, _float(state), keep_state, backend, cu_seqlens)
         y, state = result if isinstance(result, tuple) else (result, None)
-        return self.output(wkv_output(y, r, k, v, gate, self.ln_x, self.r_k, backend)), v_first, shift, state
+        return self.output(wkv_output(y, r, k, v, gate, self.ln_x, self.r_k, backend)), hidden, v_first, shift, state
 
 
 class Rwkv7ChannelMix(nn.Module):
@@ -175,7 +178,7 @@ class Rwkv7Block(GradientCheckpointingLayer):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
         """Takes and returns bare tensors, which reentrant checkpointing needs in order to see them."""
         hidden = hidden.float() if self.ln0 is None else self.ln0(hidden)
-        update, v_first, att_shift, wkv = self.att(
+        update, hidden, v_first, att_shift, wkv = self.att(
             hidden, v_first, att_shift, wkv, cu_seqlens, keep_state, norm=self.ln1
         )
         hidden, ffn_shift = self.ffn(hidden, update, ffn_shift, cu_seqlens, norm=self.ln2)
@@ -354,7 +357,8 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
             if layers is not None:
                 layers.append(hidden)
             state = states[index] if states else ()
-            hidden, v_first, *state = block(hidden, v_first, cu_seqlens, states is not None, *state)
+            with saving_memory(self.config.backend, hidden):
+                hidden, v_first, *state = block(hidden, v_first, cu_seqlens, states is not None, *state)
             if states is not None:
                 new_states.append(LayerState(*state))
         return hidden, new_states
@@ -367,6 +371,7 @@ class Rwkv7ForCausalLM(Rwkv7PreTrainedModel, Rwkv7GenerationMixin):
         super().__init__(config)
         self.rwkv7 = Rwkv7Model(config)
         self.head = _linear(config.hidden_size, config.vocab_size, _head_gain(config))
+        self.loss_function = causal_lm_loss
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Linear:
@@ -407,7 +412,8 @@ class Rwkv7ForCausalLM(Rwkv7PreTrainedModel, Rwkv7GenerationMixin):
         logits = self.head(hidden[:, logits_to_keep] if isinstance(logits_to_keep, Tensor) else hidden)
         loss = None
         if labels is not None or kwargs.get("shift_labels") is not None:
-            loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+            settings = {"vocab_size": self.config.vocab_size, "backend": self.config.backend}
+            loss = self.loss_function(logits=logits, labels=labels, **settings, **kwargs)
         return CausalLMOutputWithPast(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE_NAME: outputs.get(CACHE_NAME)}
         )

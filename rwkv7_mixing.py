@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,17 +17,25 @@ from .rwkv7_reference_mixing import norm_shift_mix as reference_norm_shift_mix
 from .rwkv7_reference_mixing import squared_relu as reference_squared_relu
 from .rwkv7_reference_mixing import wkv_inputs as reference_wkv_inputs
 from .rwkv7_reference_mixing import wkv_output as reference_wkv_output
+from .rwkv7_remake import Product, remaking
 
 
 def _fuses(backend: str, x: Tensor, norm: Any = None) -> bool:
     """A compiler gets the twins, to fuse them itself. So does a norm that has to be called: hooked or offloaded."""
-    if torch.compiler.is_compiling() or not use_triton(backend, x.device) or torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or not use_triton(backend, x.device):
         return False
     return norm is None or (is_ours(norm) and not norm.weight.is_meta)
 
 
-def _dense(*tensors: Tensor | None) -> list[Any]:
-    return [x if x is None else x.contiguous() for x in tensors]
+def _run(stage: Any, *args: Any) -> Any:
+    """Without gradients, a stage goes straight to its launcher: autograd would cost as much host time again."""
+    function = stage.apply if torch.is_grad_enabled() else stage.plain
+    return function(*[x.contiguous() if isinstance(x, Tensor) else x for x in args])
+
+
+def saving_memory(backend: str, x: Tensor) -> AbstractContextManager:
+    """Within this, the blends, the gates and the operator's inputs are not kept for the backward pass."""
+    return (torch.is_grad_enabled() and _fuses(backend, x) and remaking()) or nullcontext()
 
 
 def norm_shift_mix(
@@ -40,13 +49,16 @@ def norm_shift_mix(
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     if not _fuses(backend, hidden, norm):
         return reference_norm_shift_mix(hidden, update, norm, mixers, previous, cu_seqlens)
-    from .rwkv7_triton_mixing_shift import norm_shift_mix as fused
+    from .rwkv7_triton_mixing_shift import NormShiftMix
 
-    hidden, update, weight, bias, previous = _dense(hidden, update, norm.weight, norm.bias, previous)
-    hidden, last, *blends = fused(
-        hidden, update, weight, bias, _dense(*mixers), previous, cu_seqlens, norm.eps, matmul_dtype(mixers[0])
-    )
+    tensors = update, hidden, cu_seqlens, previous, norm.bias, norm.weight, *mixers
+    *blends, hidden, last = _run(NormShiftMix, norm.eps, matmul_dtype(mixers[0]), *tensors)
     return hidden, blends, last
+
+
+def expand(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+    """`x @ weight`, the second half of a low-rank gate."""
+    return Product.apply(x, weight.to(x.dtype)) if torch.is_grad_enabled() and _fuses(backend, x) else x @ weight
 
 
 def wkv_inputs(
@@ -62,9 +74,9 @@ def wkv_inputs(
 ) -> tuple[Tensor, ...]:
     if not _fuses(backend, k):
         return reference_wkv_inputs(k, v, v_first, gates, biases, k_k, k_a, head_dim)
-    from .rwkv7_triton_mixing_heads import wkv_inputs as fused
+    from .rwkv7_triton_mixing_heads import WkvInputs
 
-    return fused(_dense(k, v, v_first, *gates), _dense(*biases, k_k, k_a), head_dim)
+    return _run(WkvInputs, head_dim, k, v, v_first, *gates, *biases, k_k, k_a)
 
 
 def wkv_output(
@@ -72,14 +84,14 @@ def wkv_output(
 ) -> Tensor:
     if not _fuses(backend, y, norm):
         return reference_wkv_output(y, r, k, v, gate, norm, r_k)
-    from .rwkv7_triton_mixing_heads import wkv_output as fused
+    from .rwkv7_triton_mixing_heads import WkvOutput
 
-    return fused(_dense(y, r, k, v, gate), _dense(norm.weight, norm.bias, r_k), norm.eps)
+    return _run(WkvOutput, norm.eps, y, r, k, v, gate, norm.weight, norm.bias, r_k)
 
 
 def squared_relu(x: Tensor, backend: str) -> tuple[Tensor, Tensor | None]:
     if not _fuses(backend, x):
         return reference_squared_relu(x)
-    from .rwkv7_triton_mixing_relu import squared_relu as fused
+    from .rwkv7_triton_mixing_relu import SquaredRelu
 
-    return fused(x.contiguous())
+    return _run(SquaredRelu, x)

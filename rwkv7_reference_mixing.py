@@ -83,7 +83,7 @@ def wkv_inputs(
 
 
 def wkv_output(y: Tensor, r: Tensor, k: Tensor, v: Tensor, gate: Tensor, norm: nn.Module, r_k: Tensor) -> Tensor:
-    """Normalises each head of `y`, adds the current token's bonus and applies the gate: `[B, T, H, N]` to `[B, T, C]`."""
+    """Normalises each head of `y`, adds the token's own bonus and applies the gate: `[B, T, H, N]` to `[B, T, C]`."""
     bonus = (r.float() * k * r_k).sum(-1, keepdim=True) * v
     normed = norm(y.reshape(-1, gate.shape[-1]))
     return ((normed.view(gate.shape) + bonus.flatten(2)) * gate).to(gate.dtype)

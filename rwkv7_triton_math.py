@@ -25,10 +25,23 @@ def total(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def centre(x: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, EPS: tl.constexpr) -> tuple:
+    """`x` less its mean, and one over its deviation."""
+    centred = tl.where(mask, x - total(x) / SIZE, 0.0)
+    return centred, tl.rsqrt(total(centred * centred) / SIZE + EPS)
+
+
+@triton.jit
 def standardize(x: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
     """A norm without its weight and bias. `x` is zero outside `mask`, and so is the result."""
-    centred = tl.where(mask, x - total(x) / SIZE, 0.0)
-    return centred * tl.rsqrt(total(centred * centred) / SIZE + EPS)
+    centred, scale = centre(x, mask, SIZE, EPS)
+    return centred * scale
+
+
+@triton.jit
+def standardize_backward(grad: tl.tensor, standard: tl.tensor, scale: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """`standard` is the forward result, and `scale` is that of `centre`."""
+    return (grad - total(grad) / SIZE - standard * (total(grad * standard) / SIZE)) * scale
 
 
 @triton.jit

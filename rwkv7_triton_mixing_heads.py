@@ -1,30 +1,36 @@
 """The two stages around the WKV operator. A program takes one head of a few tokens."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from .rwkv7_triton_math import load, standardize, tl, triton
-from .rwkv7_triton_math import wkv_inputs as head_inputs
-from .rwkv7_triton_math import wkv_output as head_output
-from .rwkv7_triton_mixing import blocks, row_tile
-
-
-@triton.jit
-def head_channels(WIDTH: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """This program's channels, which of them exist, and its number among the programs of the same head."""
-    heads: tl.constexpr = WIDTH // SIZE
-    column = tl.arange(0, BLOCK)[None, :]
-    return tl.program_id(0) % heads * SIZE + column, column < SIZE, tl.program_id(0) // heads
+from .rwkv7_remake import offer
+from .rwkv7_triton_math import (
+    DECAY_RATE,
+    centre,
+    load,
+    standardize,
+    standardize_backward,
+    tl,
+    total,
+    triton,
+    wkv_inputs,
+    wkv_output,
+)
+from .rwkv7_triton_mixing import blocks, dense, row_tile, weight_gradients
 
 
 @triton.jit
 def head_tile(
-    tile: tl.tensor, tokens: tl.tensor, channel: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
+    tokens: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple:
-    token = tile * ROWS + tl.arange(0, ROWS)[:, None]
-    return token.to(tl.int64) * WIDTH + channel, (token < tokens) & inside
+    """Where this program's activations lie and which of them exist, then the same for its weights."""
+    token = tl.program_id(0) // (WIDTH // SIZE) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    channel, inside = tl.program_id(0) % (WIDTH // SIZE) * SIZE + column, column < SIZE
+    return token.to(tl.int64) * WIDTH + channel, (token < tokens) & inside, channel, inside
 
 
 @triton.jit
@@ -41,6 +47,15 @@ def store_all(tensors: tl.tuple, places: tl.tensor, values: tl.tuple, mask: tl.t
         tl.store(tensors[i] + places, values[i], mask)
 
 
+@triton.jit
+def store_sums(
+    sums: tl.tensor, channel: tl.tensor, values: tl.tuple, inside: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    first = (tl.program_id(0) // (WIDTH // SIZE)).to(tl.int64) * len(values)
+    for i in tl.static_range(len(values)):
+        tl.store(sums + (first + i) * WIDTH + channel, tl.sum(values[i], 0, keep_dims=True), inside)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def wkv_inputs_kernel(
     inputs: tl.tuple,
@@ -52,11 +67,42 @@ def wkv_inputs_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    channel, inside, tile = head_channels(WIDTH, SIZE, BLOCK)
-    places, mask = head_tile(tile, tokens, channel, inside, WIDTH, ROWS)
+    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
     k, v, v_first, decay, rate, blend = load_all(inputs, places, mask)
     w0, a0, v0, k_k, k_a = load_all(weights, channel, inside)
-    store_all(outputs, places, head_inputs(k, v, v_first, decay + w0, rate + a0, blend + v0, k_k, k_a), mask)
+    store_all(outputs, places, wkv_inputs(k, v, v_first, decay + w0, rate + a0, blend + v0, k_k, k_a), mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def wkv_inputs_backward_kernel(
+    inputs: tl.tuple,
+    weights: tl.tuple,
+    d_outputs: tl.tuple,
+    d_inputs: tl.tuple,
+    sums: tl.tensor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
+    k, v, v_first, decay, rate, blend = load_all(inputs, places, mask)
+    d_w_log, d_k, d_v, d_a, d_b = load_all(d_outputs, places, mask)
+    w0, a0, v0, k_k, k_a = load_all(weights, channel, inside)
+    decay, rate, blend = tl.sigmoid(decay + w0), tl.sigmoid(rate + a0), tl.sigmoid(blend + v0)
+
+    key = k * k_k
+    scale = 1 / tl.maximum(tl.sqrt(total(key * key)), 1e-12)
+    unit_key, d_unit_key = key * scale, d_b * rate - d_a
+    d_key = (d_unit_key - unit_key * total(d_unit_key * unit_key)) * scale
+    d_decay = -DECAY_RATE * d_w_log * decay * (1 - decay)
+    d_rate = (d_b * unit_key + d_k * k * k_a) * rate * (1 - rate)
+    d_blend = d_v * (v_first - v) * blend * (1 - blend)
+
+    d_projections = d_k * (1 + (rate - 1) * k_a) + d_key * k_k, d_v * (1 - blend), d_v * blend
+    store_all(d_inputs, places, d_projections + (d_decay, d_rate, d_blend), mask)  # noqa: RUF005
+    store_sums(sums, channel, (d_decay, d_rate, d_blend, d_key * k, d_k * k * (rate - 1)), inside, WIDTH, SIZE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -64,42 +110,112 @@ def wkv_output_kernel(
     inputs: tl.tuple,
     weights: tl.tuple,
     output: tl.tensor,
-    tokens: tl.tensor,
     EPS: tl.constexpr,
+    tokens: tl.tensor,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    channel, inside, tile = head_channels(WIDTH, SIZE, BLOCK)
-    places, mask = head_tile(tile, tokens, channel, inside, WIDTH, ROWS)
+    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
     y, r, k, v, gate = load_all(inputs, places, mask)
     weight, bias, r_k = load_all(weights, channel, inside)
     normed = standardize(y, inside, SIZE, EPS) * weight + bias
-    tl.store(output + places, head_output(normed, r, k, v, gate, r_k), mask)
+    tl.store(output + places, wkv_output(normed, r, k, v, gate, r_k), mask)
 
 
-def wkv_inputs(inputs: Sequence[Tensor], weights: Sequence[Tensor], size: int) -> tuple[Tensor, ...]:
-    """`inputs` are `k, v, v_first` and the three gates; `weights` are the gates' biases, `k_k` and `k_a`."""
-    k = inputs[0]
-    batch, length, width = k.shape
-    w_log = k.new_empty(batch, length, width // size, size, dtype=torch.float32)
-    outputs = w_log, *(torch.empty_like(w_log, dtype=k.dtype) for _ in range(4))
+@triton.jit(do_not_specialize=["tokens"])
+def wkv_output_backward_kernel(
+    inputs: tl.tuple,
+    weights: tl.tuple,
+    d_output: tl.tensor,
+    EPS: tl.constexpr,
+    d_inputs: tl.tuple,
+    sums: tl.tensor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
+    y, r, k, v, gate = load_all(inputs, places, mask)
+    grad = load(d_output + places, mask)
+    weight, bias, r_k = load_all(weights, channel, inside)
+    centred, scale = centre(y, inside, SIZE, EPS)
+    standard = centred * scale
+
+    d_gate = wkv_output(standard * weight + bias, r, k, v, grad, r_k)  # The output is linear in its gate.
+    grad *= gate
+    d_y = standardize_backward(grad * weight, standard, scale, SIZE)
+    d_bonus = total(grad * v)
+    store_all(d_inputs, places, (d_y, d_bonus * k * r_k, d_bonus * r * r_k, grad * total(r * k * r_k), d_gate), mask)
+    store_sums(sums, channel, (grad * standard, grad, d_bonus * r * k), inside, WIDTH, SIZE)
+
+
+def _launch(kernel: Any, size: int, like: Tensor, *args: Any) -> None:
+    """Runs a kernel over the heads of `like`, `[B, T, C]`."""
+    batch, length, width = like.shape
     rows, block, warps = row_tile(size, 8)
-    with torch.cuda.device_of(k):
-        wkv_inputs_kernel[blocks(batch * length, rows) * (width // size),](
-            tuple(inputs), tuple(weights), outputs, batch * length, width, size, rows, block, num_warps=warps
+    with torch.cuda.device_of(like):
+        kernel[blocks(batch * length, rows) * (width // size),](
+            *args, batch * length, width, size, rows, block, num_warps=warps
         )
-    return outputs
 
 
-def wkv_output(inputs: Sequence[Tensor], weights: Sequence[Tensor], eps: float) -> Tensor:
-    """`inputs` are `y, r, k, v` and the gate; `weights` are the group norm's two and `r_k`."""
-    batch, length, heads, size = inputs[0].shape
-    output = torch.empty_like(inputs[-1])
-    rows, block, warps = row_tile(size, 8)
-    with torch.cuda.device_of(output):
-        wkv_output_kernel[blocks(batch * length, rows) * heads,](
-            tuple(inputs), tuple(weights), output, batch * length, eps, heads * size, size, rows, block, num_warps=warps
-        )
-    return output
+def _gradients(kernel: Any, size: int, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], *args: Any) -> tuple:
+    """Runs a backward kernel. Returns the gradients of the inputs, then those of the weights."""
+    like = inputs[-1]
+    batch, length, width = like.shape
+    d_inputs = tuple(map(torch.empty_like, inputs))
+    sums = like.new_empty(blocks(batch * length, row_tile(size, 8)[0]), len(weights), width, dtype=torch.float32)
+    _launch(kernel, size, like, inputs, weights, *args, d_inputs, sums)
+    return *d_inputs, *weight_gradients(sums, weights)
+
+
+class WkvInputs(torch.autograd.Function):
+    """Takes `k, v, v_first` and the three gates, then the gates' biases, `k_k` and `k_a`."""
+
+    @staticmethod
+    def plain(size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        k = tensors[0]
+        batch, length, width = k.shape
+        w_log = k.new_empty(batch, length, width // size, size, dtype=torch.float32)
+        outputs = w_log, *(torch.empty_like(w_log, dtype=k.dtype) for _ in range(4))
+        _launch(wkv_inputs_kernel, size, k, tensors[:6], tensors[6:], outputs)
+        return outputs
+
+    @staticmethod
+    def forward(ctx: Any, size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*tensors)
+        offer(ctx, 5, lambda ctx: WkvInputs.plain(size, *ctx.saved_tensors))
+        return WkvInputs.plain(size, *tensors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple:
+        tensors, size = ctx.saved_tensors, grads[0].shape[-1]
+        return None, *_gradients(wkv_inputs_backward_kernel, size, tensors[:6], tensors[6:], dense(grads))
+
+
+class WkvOutput(torch.autograd.Function):
+    """Takes `y, r, k, v` and the gate, then the group norm's weight and bias, and `r_k`."""
+
+    @staticmethod
+    def plain(eps: float, *tensors: Tensor) -> Tensor:
+        output = torch.empty_like(tensors[4])
+        _launch(wkv_output_kernel, tensors[0].shape[-1], output, tensors[:5], tensors[5:], output, eps)
+        return output
+
+    @staticmethod
+    def forward(ctx: Any, eps: float, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.eps = eps
+        return WkvOutput.plain(eps, *tensors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        tensors = ctx.saved_tensors
+        size = tensors[0].shape[-1]
+        return None, *_gradients(wkv_output_backward_kernel, size, tensors[:5], tensors[5:], grad.contiguous(), ctx.eps)

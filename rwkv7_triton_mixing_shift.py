@@ -4,15 +4,24 @@ A batch is one run of tokens cut into sequences: at `offsets` if it is packed, a
 Which of the two, and whether there is a state to start from, are run-time values, so one kernel serves all cases.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from .rwkv7_triton_math import load, standardize, tl, triton
-from .rwkv7_triton_mixing import blocks, row_tile
+from .rwkv7_remake import offer
+from .rwkv7_triton_math import centre, load, standardize, standardize_backward, tl, triton
+from .rwkv7_triton_mixing import blocks, dense, row_tile, weight_gradients
 
+SPAN = 32  # The rows that a backward program sums the weights' gradients over.
 RUN_TIME = ("offsets", "tokens", "sequences", "length", "resumes")
+
+
+@triton.jit
+def channels(BLOCK: tl.constexpr) -> tl.tensor:
+    """In runs of four, so that FP32 and 16-bit rows spread over the threads alike and never change hands."""
+    return tl.max_contiguous(tl.arange(0, BLOCK), 4)[None, :]
 
 
 @triton.jit
@@ -74,7 +83,7 @@ def norm_shift_mix_kernel(
 ) -> None:
     """After the tokens comes a row for each sequence. It stands just past that sequence's end and stores `last`."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    channel = tl.arange(0, BLOCK)[None, :]
+    channel = channels(BLOCK)
     inside, real = channel < WIDTH, row < tokens
     places = row.to(tl.int64) * WIDTH + channel
     x = residual(hidden, update, places, real & inside)
@@ -97,38 +106,163 @@ def norm_shift_mix_kernel(
         tl.store(blends[i] + places, x + (before - x) * load(mixers[i] + channel, inside), real & inside)
 
 
+@triton.jit(do_not_specialize=RUN_TIME)
+def norm_shift_mix_backward_kernel(
+    summed: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    mixers: tl.tuple,
+    previous: tl.tensor,
+    d_blends: tl.tuple,
+    d_summed: tl.tensor,
+    d_last: tl.tensor,
+    d_hidden: tl.tensor,
+    d_update: tl.tensor,
+    d_previous: tl.tensor,
+    sums: tl.tensor,
+    offsets: tl.tensor,
+    tokens: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    resumes: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """A row collects from its own blends and its successor's. After the tokens come the rows of `previous`."""
+    channel = channels(BLOCK)
+    inside = channel < WIDTH
+    _, covered = bounds(offsets, sequences - 1, sequences, length)
+    d_weights = (tl.zeros((ROWS, BLOCK), tl.float32),) * (len(mixers) + 2)
+
+    first = tl.program_id(0) * SPAN
+    stop = tl.minimum(first + SPAN, tokens + sequences)
+    while first < stop:
+        row = first + tl.arange(0, ROWS)[:, None]
+        real = row < tokens
+        places, mask = row.to(tl.int64) * WIDTH + channel, real & inside
+        x = load(summed + places, mask)
+        d_residual = load(d_summed + places, mask)
+
+        sequence = tl.where(real, sequence_of(row, offsets, sequences, length), row - tokens)
+        start, end = bounds(offsets, sequence, sequences, length)
+        successor = tl.where(real, row + 1, start)
+        cut_off = ((successor == start) | (successor == end)) & (successor < covered)
+        feeds = tl.where(real, ~cut_off, start < end) & (successor < tokens)
+        closes = (successor == end) & tl.where(real, start < end, sequence < sequences)
+        state = sequence.to(tl.int64) * WIDTH + channel
+        d_x = load(d_last + state, closes & inside)
+        resumed = load(previous + state, ~real & (sequence < sequences * resumes) & inside)
+
+        centred, scale = centre(x, inside, WIDTH, EPS)
+        standard = centred * scale
+        x = tl.where(real, affine(standard, weight, bias, channel, inside), resumed)
+        added = ()
+        for i in tl.static_range(len(mixers)):
+            own = load(d_blends[i] + places, mask)
+            step = load(d_blends[i] + successor.to(tl.int64) * WIDTH + channel, feeds & inside) - own
+            d_x += own + step * load(mixers[i] + channel, inside)
+            added += (d_weights[i] + step * x,)  # type: ignore[assignment]
+        tl.store(d_previous + state, d_x, ~real & (sequence < sequences) & inside)
+
+        d_x = tl.where(real, d_x, 0.0)
+        d_weights = added + (d_weights[len(mixers)] + d_x * standard, d_weights[len(mixers) + 1] + d_x)  # noqa: RUF005
+        d_residual += standardize_backward(d_x * load(weight + channel, inside), standard, scale, WIDTH)
+        tl.store(d_hidden + places, d_residual, mask)
+        if d_update is not None:
+            tl.store(d_update + places, d_residual, mask)
+        first += ROWS
+
+    for i in tl.static_range(len(d_weights)):
+        place = (tl.program_id(0).to(tl.int64) * len(d_weights) + i) * WIDTH
+        tl.store(sums + place + channel, tl.sum(d_weights[i], 0, keep_dims=True), inside)
+
+
 def _layout(hidden: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, int, int, int]:
     """The kernels' `offsets, tokens, sequences, length`. Unused offsets are any memory of the right type."""
     batch, length, _ = hidden.shape
     if cu_seqlens is None:
         return hidden.view(torch.int32), batch * length, batch, length
-    return cu_seqlens.int().contiguous(), length, cu_seqlens.shape[0] - 1, 0
+    return cu_seqlens.int(), length, cu_seqlens.shape[0] - 1, 0
 
 
-def norm_shift_mix(
-    hidden: Tensor,
-    update: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    mixers: Sequence[Tensor],
-    previous: Tensor | None,
-    cu_seqlens: Tensor | None,
+def forward(
     eps: float,
     dtype: torch.dtype,
+    update: Tensor | None,
+    hidden: Tensor,
+    cu_seqlens: Tensor | None,
+    previous: Tensor | None,
+    bias: Tensor | None,
+    weight: Tensor,
+    *mixers: Tensor,
 ) -> tuple[Tensor, ...]:
-    """Returns the residual, the shift state and the blends."""
+    """Returns the blends, the residual and the shift state."""
     offsets, tokens, sequences, length = _layout(hidden, cu_seqlens)
     width = hidden.shape[-1]
     summed = hidden if update is None else torch.empty_like(hidden)
     blends = tuple(torch.empty_like(hidden, dtype=dtype) for _ in mixers)
     last = hidden.new_empty(sequences, width)
-    rows, block, warps = row_tile(width)
+    rows, block, warps = row_tile(width, 16)
     with torch.cuda.device_of(hidden):
         norm_shift_mix_kernel[blocks(tokens + sequences, rows),](
-            *(hidden, update, weight, bias, tuple(mixers), last if previous is None else previous),
+            *(hidden, update, weight, bias, mixers, last if previous is None else previous),
             *(summed, blends, last),
             *(offsets, tokens, sequences, length, int(previous is not None)),
             *(eps, width, rows, block),
             num_warps=warps,
         )
-    return summed, last, *blends
+    return *blends, summed, last
+
+
+def backward(
+    grads: tuple[Tensor, ...],
+    eps: float,
+    update_dtype: torch.dtype | None,
+    summed: Tensor,
+    cu_seqlens: Tensor | None,
+    previous: Tensor | None,
+    bias: Tensor | None,
+    weight: Tensor,
+    *mixers: Tensor,
+) -> tuple[Tensor | None, ...]:
+    """Returns a gradient for each of `forward`'s tensors."""
+    offsets, tokens, sequences, length = _layout(summed, cu_seqlens)
+    width = summed.shape[-1]
+    d_blends, d_summed, d_last = grads[:-2], *grads[-2:]
+    d_hidden, d_previous = torch.empty_like(summed), torch.empty_like(d_last)
+    d_update = None if update_dtype is None else torch.empty_like(summed, dtype=update_dtype)
+    rows, block, warps = row_tile(width, 8)
+    span = max(SPAN, rows)
+    sums = summed.new_empty(blocks(tokens + sequences, span), len(mixers) + 2, width)
+    with torch.cuda.device_of(summed):
+        norm_shift_mix_backward_kernel[len(sums),](
+            *(summed, weight, bias, mixers, d_last if previous is None else previous),
+            *(d_blends, d_summed, d_last),
+            *(d_hidden, d_update, d_previous, sums),
+            *(offsets, tokens, sequences, length, int(previous is not None)),
+            *(eps, width, rows, block, span),
+            num_warps=warps,
+        )
+    *d_mixers, d_weight, d_bias = weight_gradients(sums, [*mixers, weight, weight])
+    optional = None if previous is None else d_previous, None if bias is None else d_bias
+    return d_update, d_hidden, None, *optional, d_weight, *d_mixers
+
+
+class NormShiftMix(torch.autograd.Function):
+    plain = staticmethod(forward)
+
+    @staticmethod
+    def forward(ctx: Any, eps: float, dtype: torch.dtype, update: Tensor | None, hidden: Tensor, *rest: Any) -> tuple:
+        *blends, summed, last = forward(eps, dtype, update, hidden, *rest)
+        ctx.save_for_backward(summed, *rest)
+        ctx.settings = eps, None if update is None else update.dtype
+        offer(ctx, len(blends), lambda ctx: forward(eps, dtype, None, *ctx.saved_tensors))
+        return *blends, summed, last
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple:
+        return None, None, *backward(dense(grads), *ctx.settings, *ctx.saved_tensors)
