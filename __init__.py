@@ -9,6 +9,8 @@ _HOMES = {
     "Rwkv7ForCausalLM": "modeling_rwkv7",
     "Rwkv7ForSequenceClassification": "modeling_rwkv7",
     "Rwkv7Model": "modeling_rwkv7",
+    "optimizer_groups": "training_rwkv7",
+    "tune_state": "training_rwkv7",
 }
 __all__ = list(_HOMES)
 
