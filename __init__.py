@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "CheckpointError": "checkpoints",
     "Rwkv7Cache": "cache_rwkv7",
     "Rwkv7Config": "configuration_rwkv7",
     "Rwkv7ForCausalLM": "modeling_rwkv7",
@@ -11,6 +12,9 @@ _HOMES = {
     "Rwkv7Model": "modeling_rwkv7",
     "optimizer_groups": "training_rwkv7",
     "tune_state": "training_rwkv7",
+    "convert": "checkpoints",
+    "load": "checkpoints",
+    "save_state": "checkpoints",
 }
 __all__ = list(_HOMES)
 

@@ -1,8 +1,65 @@
 """The tokenizer that goes with a checkpoint, and the generation settings that follow from it."""
 
+import logging
+from pathlib import Path
 from typing import Any
 
+from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
+
+from .errors import CheckpointError
+from .files import read_json
+from .sources import download
+
+PACKAGE = Path(__file__).parent.parent
+WORLD_SIZE, PILE_SIZES = 65536, (50277, 50304)
+PILE_TOKENIZER = "EleutherAI/gpt-neox-20b"
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def find_tokenizer(
+    source: str | Path, path: Path, vocab_size: int, **hub_options: Any
+) -> PreTrainedTokenizerFast | None:
+    """The one in the checkpoint's folder, or else the one that the size of its vocabulary implies."""
+    if (path / "tokenizer.json").is_file():
+        own = read_tokenizer(path, vocab_size)
+        if not is_other_world_tokenizer(own):
+            return own
+    if vocab_size == WORLD_SIZE:
+        return read_tokenizer(PACKAGE, vocab_size)
+    if vocab_size in PILE_SIZES:
+        try:
+            return read_tokenizer(PILE_TOKENIZER, vocab_size, **hub_options)
+        except CheckpointError as error:
+            raise CheckpointError(source, f"is a Pile model: pass its `tokenizer` ({error})") from error
+    logging.getLogger(__name__).warning("%s: no tokenizer is known for a vocabulary of %d", source, vocab_size)
+    return None
+
+
+def is_other_world_tokenizer(tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Other projects' builds of the World vocabulary take quadratic time or give other ids, so ours replaces them."""
+    ours = isinstance(tokenizer.backend_tokenizer.model, WordLevel)
+    return not ours and len(tokenizer) <= WORLD_SIZE and tokenizer.encode(" Hello", add_special_tokens=False) == [36786]
+
+
+def read_tokenizer(source: str | Path, vocab_size: int, **hub_options: Any) -> PreTrainedTokenizerFast:
+    """From a tokenizer.json, or a folder or Hub repository that holds one. The class that it names is never run."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        path = download(source, weights=False, **hub_options)
+    if "model" not in read_json(path / "tokenizer.json" if path.is_dir() else path):
+        raise CheckpointError(source, "neither is nor holds a tokenizer.json")
+    if path.is_dir():
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(path, padding_side="left")
+    else:
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), padding_side="left")
+    if len(tokenizer) > vocab_size:
+        raise CheckpointError(source, f"its tokenizer has {len(tokenizer)} ids, and the model only {vocab_size}")
+    tokenizer.init_kwargs.pop("auto_map", None)
+    for name in SPECIAL_IDS:
+        if getattr(tokenizer, name) is None:
+            setattr(tokenizer, name, tokenizer.eos_token_id or 0)
+    return tokenizer
 
 
 def generation_settings(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
@@ -18,9 +75,7 @@ def generation_settings(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     colon = [index for index, text in enumerate(texts) if text.startswith(":")]
     newline, user = ([[index] for index in tokenizer.encode(text, add_special_tokens=False)] for text in ("\n", "User"))
     return {
-        "bos_token_id": 0,
-        "eos_token_id": 0,
-        "pad_token_id": 0,
+        **{name: getattr(tokenizer, name) for name in SPECIAL_IDS},
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
         "penalty_decay": 0.996,
