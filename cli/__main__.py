@@ -1,0 +1,7 @@
+"""`python -m rwkv7.cli`."""
+
+import sys
+
+from . import main
+
+sys.exit(main())
