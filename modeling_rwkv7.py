@@ -93,6 +93,10 @@ class Rwkv7TimeMix(nn.Module):
     def mixers(self) -> tuple[Tensor, ...]:
         return self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
 
+    @property
+    def expansions(self) -> tuple[Tensor, ...]:
+        return self.w2, self.a2, self.v2, self.g2
+
     def low_rank_gates(self, xv: Tensor, xw: Tensor, xa: Tensor, xg: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The decay, the learning rate and the value mix, each before its bias and sigmoid, and the output gate."""
         backend = self.config.backend

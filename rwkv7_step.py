@@ -9,7 +9,14 @@ from .inspection_rwkv7 import is_plain_linear
 from .rwkv7_step_settings import Launch, plan
 from .rwkv7_triton_step import IDENTITY, SIGMOID, SQUARED_RELU, TANH, Batch, embed
 from .rwkv7_triton_step_batched import FP16_SQUARE_SCALE, norm_shift_mix, project
-from .rwkv7_triton_step_single import add_projection, add_sparse_projection, copy_shifts, mix_and_project
+from .rwkv7_triton_step_single import (
+    Mixing,
+    add_parts,
+    add_projection,
+    copy_shifts,
+    feed_forward_parts,
+    mix_and_project,
+)
 from .rwkv7_triton_step_wkv import wkv_step
 from .sampling_rwkv7 import IDLE
 
@@ -69,24 +76,23 @@ class Step:
         batch, plan, v_first = self.batch, self.plan, None
         assert plan.rkv and plan.output and plan.key and plan.value  # noqa: PT018
         shifts = copy_shifts(batch, len(self.blocks), self.table.shape[1], plan.edge)
-        hidden = embed(self.ids, self.table, self.blocks[0].ln0, torch.float64, plan.edge)
+        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.edge)
         for layer, (block, (att_shift, ffn_shift)) in enumerate(zip(self.blocks, shifts, strict=True)):
             att, ffn = block.att, block.ffn
+            mixing = Mixing(batch, 3 * layer, block.ln1, att_shift)
             products = _rkv(att, att.mixers) + _low_rank_in(att, att.mixers)
-            r, k, v, *gates = mix_and_project(batch, 3 * layer, hidden, block.ln1, att_shift, products, plan.rkv)
+            r, k, v, *gates = mix_and_project(hidden, mixing, products, att.expansions, plan.rkv)
             v_first = v if v_first is None else v_first
             y = wkv_step(batch, att, (r, k, v, v_first), gates, True, plan.wkv)
             add_projection(hidden, y, att.output.weight, plan.output)
-
-            products = [(ffn.x_k, ffn.key.weight, SQUARED_RELU.value)]
-            (activations,) = mix_and_project(batch, 3 * layer + 2, hidden, block.ln2, ffn_shift, products, plan.key)
-            add_sparse_projection(hidden, activations, ffn.value.weight, plan.value)
+            parts = feed_forward_parts(hidden, Mixing(batch, 3 * layer + 2, block.ln2, ffn_shift), ffn, plan.key)
+            add_parts(hidden, parts, plan.value)
         return hidden, None
 
     def _several_tokens(self) -> tuple[Tensor, Tensor | None]:
         """Eight launches a layer. A projection that has an adapter, or that cuBLAS does better, is its module's job."""
         batch, plan, v_first, updates = self.batch, self.plan, None, None
-        hidden = embed(self.ids, self.table, self.blocks[0].ln0, torch.float32, plan.edge)
+        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.edge)
         for layer, block in enumerate(self.blocks):
             att, ffn = block.att, block.ffn
             hidden, blends = norm_shift_mix(batch, 3 * layer, hidden, updates, block.ln1, att.mixers, plan.mix)
@@ -113,8 +119,7 @@ class Step:
                 return [r, k, v, *att.low_rank_gates(*blends[2:])]
             gates = project(_low_rank_in(att, blends), plan.low_rank_in)
         assert plan.low_rank_out is not None
-        expansions = att.w2, att.a2, att.v2, att.g2
-        products = [(gate, weight.t(), LINEAR) for gate, weight in zip(gates, expansions, strict=True)]
+        products = [(gate, weight.t(), LINEAR) for gate, weight in zip(gates, att.expansions, strict=True)]
         return [r, k, v, *project(products, plan.low_rank_out)]
 
     def _feed_forward(self, ffn: Any, x: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ class Launch(NamedTuple):
     stages: int = 1
     ahead: int = 0  # weight rows (one token) or input channels (more) to prefetch while the previous kernel runs
     overlap: int = 0  # the next kernel starts when this one 0: ends, 1: has waited for its own predecessor, 2: starts
-    line: int = 64
 
 
 class Plan(NamedTuple):
@@ -34,18 +33,37 @@ class Plan(NamedTuple):
 def plan(width: int, tokens: int, single: bool, dtype: torch.dtype, device: torch.device) -> Plan:
     capability = torch.cuda.get_device_capability(device) if device.type != "cpu" else (8, 0)
     overlap = int(capability >= (9, 0))
-    vector = Launch(4 if width <= 1024 else 8, overlap=overlap)
+    vector = Launch(min(max(triton_block(width) // 128, 4), 16), overlap=overlap)
     if single:
-        gemv = vector._replace(outputs=4, tiles=2, ahead=8)
-        sparse = Launch(4, 128, 128, overlap=overlap)
-        return Plan(vector, vector, gemv, None, None, Launch(8, overlap=overlap), gemv, gemv, sparse)
-    wkv = Launch(4, overlap=overlap)
+        gemv = Launch(
+            4 if width <= 1024 else 8,
+            8 if width <= 2048 else 4,
+            tiles=min(max(triton_block(width) // 512, 1), 4) * (1 if width <= 2048 else 4),
+            overlap=overlap,
+        )
+        output = Launch(4 if width <= 2048 else 8, 4, overlap=overlap)
+        return Plan(
+            vector,
+            vector,
+            gemv,
+            None,
+            None,
+            Launch(8 if width <= 2048 else 16, overlap=overlap),
+            output,
+            gemv,
+            Launch(4, 16, overlap=overlap),
+        )
+    wkv = Launch(2, overlap=overlap)
     if capability < (8, 0) or dtype == torch.float32:
         return Plan(vector, vector, None, None, None, wkv, None, None, None)
-    block = min(max(1 << (tokens - 1).bit_length(), 16), 64)
-    wide = Launch(4, 32 if width <= 2048 else 64, 128, block, stages=4, ahead=512, overlap=overlap)
+    block = min(max(triton_block(tokens), 16), 64)
+    wide = Launch(4, 32 if width <= 1024 else 64, 128, block, stages=4, ahead=512, overlap=overlap)
     deep = wide._replace(outputs=64, tiles=4)
     up = Launch(4, 64, 64, block, stages=3, ahead=256, overlap=overlap)
-    if tokens > 128:
-        return Plan(vector, vector, None, wide, up, wkv, None, None, None)
+    if tokens > 128 and width > 1024:
+        return Plan(vector, vector, None, wide._replace(tokens=32), up, wkv, None, None, None)
     return Plan(vector, vector, wide, wide, up, wkv, deep, wide, deep)
+
+
+def triton_block(size: int) -> int:
+    return 1 << (size - 1).bit_length()

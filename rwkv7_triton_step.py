@@ -13,8 +13,6 @@ from .rwkv7_step_settings import Launch
 from .rwkv7_triton_math import load, standardize, tl, triton
 
 IDENTITY, TANH, SIGMOID, SQUARED_RELU = (tl.constexpr(code) for code in range(4))
-# Adding this in FP64 and taking it off again rounds to a multiple of 2^-30. Such numbers add up exactly, in any order.
-GRID = tl.constexpr(1.5 * 2**22)
 
 
 class Batch(NamedTuple):
@@ -54,6 +52,21 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
         "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
         "=r,l,r",
         [pointers, mask.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def prefetch_span(start: tl.tensor, count: tl.tensor) -> None:
+    """Has the copy engine move `count` elements into L2, or as many as lie on 16-byte boundaries."""
+    size = count * (start.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }""",
+        "=r,l,r",
+        [start.to(tl.int64) & -16, size],
         tl.int32,
         is_pure=False,
         pack=1,
@@ -113,11 +126,6 @@ def load_affine(norm: tl.tuple, channels: tl.tensor, mask: tl.tensor) -> tuple:
 
 
 @triton.jit
-def on_grid(x: tl.tensor) -> tl.tensor:
-    return (x.to(tl.float64) + GRID) - GRID
-
-
-@triton.jit
 def _embed_kernel(
     ids: tl.tensor,
     table: tl.tensor,
@@ -134,15 +142,13 @@ def _embed_kernel(
     wait(PDL)
     x = load(table + tl.load(ids + row) * WIDTH + channels, mask)
     x = standardize(x, mask, WIDTH, EPS) * weight + bias
-    if hidden.dtype.element_ty == tl.float64:
-        x = on_grid(x)
     tl.store(hidden + row * WIDTH + channels, x, mask)
 
 
-def embed(ids: Tensor, table: Tensor, norm: nn.LayerNorm, dtype: torch.dtype, launch: Launch) -> Tensor:
+def embed(ids: Tensor, table: Tensor, norm: nn.LayerNorm, launch: Launch) -> Tensor:
     """The residual stream `[tokens, width]` at the first block."""
     width = table.shape[1]
-    hidden = ids.new_empty(ids.numel(), width, dtype=dtype)
+    hidden = ids.new_empty(ids.numel(), width, dtype=torch.float32)
     _embed_kernel[(len(hidden),)](
         ids, table, norm_weights(norm), hidden, width, triton.next_power_of_2(width), norm.eps, **options(launch)
     )

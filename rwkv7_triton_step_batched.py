@@ -23,6 +23,7 @@ from .rwkv7_triton_step import (
     wait,
 )
 
+LINE = tl.constexpr(64)  # 16-bit weights in a cache line
 FP16_MAX = tl.constexpr(65504.0)
 FP16_SQUARE_SCALE = 256.0  # fp16 holds the squared ReLU divided by this, so it has room for inputs up to 4,094.
 
@@ -132,33 +133,33 @@ def _matmul_kernel(
     BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
     AHEAD: tl.constexpr,
-    LINE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     begin(PDL)
     group, block = find_group(tl.program_id(1), sizes, BLOCK_N)
     x, weight, out = pick(xs, group), pick(weights, group), pick(outs, group)
     size, depth = pick(sizes, group), pick(depths, group)
-    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    n = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    # The weights are the left operand, because Hopper's fastest product wants 64 rows there and as few as 8 columns.
+    n = block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     steps = tl.cdiv(depth, BLOCK_K * PARTS)
     first = tl.program_id(2) * steps * BLOCK_K
     stride_n, stride_k = (1, size) if COLUMN_MAJOR else (depth, 1)
     if AHEAD > 0:
         if COLUMN_MAJOR:
-            n_ahead = block * BLOCK_N + tl.arange(0, max(BLOCK_N // LINE, 1))[None, :] * LINE
-            k_ahead = tl.arange(0, AHEAD)[:, None]
+            n_ahead = block * BLOCK_N + tl.arange(0, max(BLOCK_N // LINE, 1))[:, None] * LINE
+            k_ahead = tl.arange(0, AHEAD)[None, :]
         else:
-            n_ahead, k_ahead = n, tl.arange(0, AHEAD // LINE)[:, None] * LINE
+            n_ahead, k_ahead = n, tl.arange(0, AHEAD // LINE)[None, :] * LINE
         ahead = (n_ahead < size) & (k_ahead < tl.minimum(steps * BLOCK_K, depth - first)) & (tl.program_id(0) == 0)
         prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
     wait(PDL)
 
-    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps):
         k = first + step * BLOCK_K + tl.arange(0, BLOCK_K)
-        left = tl.load(x + m * depth + k[None, :], (m < tokens) & (k < depth)[None, :], 0.0)
-        right = tl.load(weight + k[:, None] * stride_k + n * stride_n, (k < depth)[:, None] & (n < size), 0.0)
+        left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & (k < depth)[None, :], 0.0)
+        right = tl.load(x + k[:, None] + m * depth, (k < depth)[:, None] & (m < tokens), 0.0)
         y = tl.dot(left, right, y)
     y = activate(y, pick(ACTIVATIONS, group)) * scale
     if ACTIVATIONS[0] == SQUARED_RELU and out.dtype.element_ty == tl.float16:
@@ -194,7 +195,6 @@ def project(
         BLOCK_K=launch.inputs,
         PARTS=parts,
         AHEAD=launch.ahead if launch.overlap else 0,
-        LINE=launch.line,
         num_stages=launch.stages,
         **options(launch),
     )

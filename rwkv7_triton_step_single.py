@@ -1,9 +1,10 @@
 """The decode kernels for one token: matrix-vector products, with the norm and token shift folded into them.
 
-Activations are FP32. The residual is FP64 and kept `on_grid`, so that atomic sums into it give the same bits every time.
+Activations are FP32. Every sum has a fixed order, so the same call gives the same bits.
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_math import load, standardize, tl, triton
 from .rwkv7_triton_step import (
-    IDENTITY,
+    SQUARED_RELU,
     Batch,
     activate,
     begin,
@@ -19,11 +20,10 @@ from .rwkv7_triton_step import (
     find_group,
     load_affine,
     norm_weights,
-    on_grid,
     only_if,
     options,
     pick,
-    prefetch,
+    prefetch_span,
     wait,
 )
 
@@ -48,6 +48,29 @@ def copy_shifts(batch: Batch, layers: int, width: int, launch: Launch) -> Tensor
     return shifts
 
 
+@triton.jit
+def _load_rows(weight: tl.tensor, rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    cells = weight + rows[:, None] * WIDTH + channels
+    return tl.load(cells, wanted[:, None] & (channels < WIDTH), 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _sum_active_rows(weight: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """`x @ weight`, reading only the rows where `x` is not zero, ROWS of them at a time."""
+    active = (x != 0).to(tl.int32)
+    place, left = tl.cumsum(active, 0) * active - 1, tl.sum(active, 0)
+    y = tl.zeros((triton.next_power_of_2(WIDTH),), tl.float32)
+    taken = tl.zeros_like(left)
+    while taken < left:
+        chosen = place[None, :] == (taken + tl.arange(0, ROWS))[:, None]
+        rows = tl.sum(tl.where(chosen, tl.arange(0, x.shape[0])[None, :], 0), 1)
+        factors = tl.sum(tl.where(chosen, x[None, :], 0.0), 1)
+        y += tl.sum(_load_rows(weight, rows, factors != 0, WIDTH).to(tl.float32) * factors[:, None], 0)
+        taken += ROWS
+    return y
+
+
 @triton.jit(do_not_specialize=["index"])
 def _gemv_kernel(
     source: tl.tensor,
@@ -58,121 +81,152 @@ def _gemv_kernel(
     shift: tl.tensor,
     norm: tl.tuple,
     mixers: tl.tuple,
+    value: tl.tensor,
+    upcoming: tl.tuple,
     SIZES: tl.constexpr,
     ACTIVATIONS: tl.constexpr,
+    UPCOMING_SIZES: tl.constexpr,
     WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     ROWS: tl.constexpr,
     TILES: tl.constexpr,
     AHEAD: tl.constexpr,
-    LINE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A program takes TILES tiles of ROWS rows of one matrix, loading each while it multiplies the one before."""
     begin(PDL)
-    BLOCK: tl.constexpr = triton.next_power_of_2(WIDTH)
     group, block = find_group(tl.program_id(0), SIZES, ROWS * TILES)
     weight, out, size = pick(weights, group), pick(outs, group), pick(SIZES, group)
-    first, channels = block * ROWS * TILES, tl.arange(0, BLOCK)
+    first, channels = block * ROWS * TILES, tl.arange(0, triton.next_power_of_2(WIDTH))
     rows, mask = first + tl.arange(0, ROWS), channels < WIDTH
-    cells = weight + rows[:, None] * WIDTH + channels[None, :]
-    tile = tl.load(cells, (rows < size)[:, None] & mask[None, :], 0.0, eviction_policy="evict_first")
-    if AHEAD > ROWS:
-        lines = tl.arange(0, max(AHEAD * BLOCK // LINE, 1)) * LINE
-        ahead = (lines >= ROWS * WIDTH) & (lines < tl.minimum(size - first, AHEAD) * WIDTH)
-        prefetch(weight + first * WIDTH + lines, ahead)
+    tile = _load_rows(weight, rows, rows < size, WIDTH)
+    if AHEAD == 1:
+        prefetch_span(weight + (first + ROWS) * WIDTH, (tl.minimum(size - first, ROWS * TILES) - ROWS) * WIDTH)
+    if AHEAD == 2:
+        prefetch_span(weight + (first + ROWS) * WIDTH, (tl.minimum(size - first, ROWS * 2) - ROWS) * WIDTH)
 
     if len(norm) > 0:
         scale, bias = load_affine(norm, channels, mask)
         before, mixer = load(shift + channels, mask), load(pick(mixers, group) + channels, mask)
         slot = tl.load(batch.slots)
         kept = cached(batch.addresses, index, slot, WIDTH) + channels
-        wait(PDL)
-        x = standardize(load(source + channels, mask), mask, WIDTH, EPS) * scale + bias
+    wait(PDL)
+    x = load(source + channels, mask)
+    if AHEAD == 3:
+        prefetch_span(weight + (first + ROWS) * WIDTH, (tl.minimum(size - first, ROWS * TILES) - ROWS) * WIDTH)
+    for i in tl.static_range(len(upcoming)):
+        share = tl.cdiv(UPCOMING_SIZES[i], tl.num_programs(0) * 64) * 64
+        start = tl.program_id(0) * share
+        prefetch_span(upcoming[i] + start, tl.minimum(share, UPCOMING_SIZES[i] - start))
+    if len(norm) > 0:
+        x = standardize(x, mask, WIDTH, EPS) * scale + bias
         tl.store(kept, x, only_if((slot >= 0) & (tl.program_id(0) == 0), mask))
         x += (before - x) * mixer
-    else:
-        wait(PDL)
-        x = load(source + channels, mask)
 
-    for step in tl.range(1, TILES + 1, num_stages=1):
-        cells += ROWS * WIDTH
-        wanted = only_if(step < TILES, rows + ROWS < size)
-        following = tl.load(cells, wanted[:, None] & mask[None, :], 0.0, eviction_policy="evict_first")
+    ys = tl.zeros((TILES, ROWS), tl.float32)
+    for step in tl.range(TILES, num_stages=1):
+        rows += ROWS
+        following = _load_rows(weight, rows, only_if(step + 1 < TILES, rows < size), WIDTH)
         y = tl.sum(tile.to(tl.float32) * x[None, :], 1)
-        if len(norm) > 0:
-            tl.store(out + rows, activate(y, pick(ACTIVATIONS, group)), rows < size)
-        else:
-            tl.atomic_add(out + rows, on_grid(y), rows < size, sem="relaxed")
-        tile, rows = following, rows + ROWS
+        ys = tl.where(tl.arange(0, TILES)[:, None] == step, y[None, :], ys)
+        tile = following
+    y, outputs = tl.reshape(ys, ROWS * TILES), first + tl.arange(0, ROWS * TILES)
+
+    if len(norm) == 0:
+        tl.store(out + outputs, load(out + outputs, outputs < size) + y, outputs < size)
+    elif value is None:
+        tl.store(out + outputs, activate(y, pick(ACTIVATIONS, group)), outputs < size)
+    else:
+        activations = tl.where(outputs < size, activate(y, SQUARED_RELU), 0.0)
+        part = _sum_active_rows(value + first * WIDTH, activations, WIDTH, ROWS)
+        tl.store(out + block * WIDTH + channels, part, mask)
 
 
-def _gemv(source: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor], launch: Launch, **mixing: object) -> None:
+class Mixing(NamedTuple):
+    """The norm and token shift that a product's input goes through."""
+
+    batch: Batch
+    position: int  # of the new shift state among the cache's tensors
+    norm: nn.LayerNorm
+    shift: Tensor
+
+
+def _gemv(
+    source: Tensor,
+    products: Sequence[tuple[Tensor, Tensor, int]],
+    outs: Sequence[Tensor],
+    launch: Launch,
+    mixing: Mixing | None = None,
+    value: Tensor | None = None,
+    upcoming: Sequence[Tensor] = (),
+) -> None:
+    mixers, weights, activations = zip(*products, strict=True)
     sizes = tuple(len(weight) for weight in weights)
-    programs = sum(triton.cdiv(size, launch.outputs * launch.tiles) for size in sizes)
-    _gemv_kernel[(programs,)](
+    upcoming = tuple(upcoming) if launch.overlap and launch.stages == 1 else ()
+    _gemv_kernel[(sum(triton.cdiv(size, launch.outputs * launch.tiles) for size in sizes),)](
         source,
-        tuple(weights),
+        weights,
         tuple(outs),
-        **mixing,
+        *((mixing.batch, mixing.position, mixing.shift, norm_weights(mixing.norm)) if mixing else ((), 0, None, ())),
+        mixers,
+        value,
+        upcoming,
         SIZES=sizes,
+        ACTIVATIONS=activations,
+        UPCOMING_SIZES=tuple(weight.numel() for weight in upcoming),
         WIDTH=source.shape[1],
+        EPS=mixing.norm.eps if mixing else 0.0,
         ROWS=launch.outputs,
         TILES=launch.tiles,
-        AHEAD=min(launch.ahead, launch.outputs * launch.tiles) if launch.overlap else 0,
-        LINE=launch.line,
+        AHEAD=launch.ahead,
         **options(launch),
     )
 
 
 def mix_and_project(
-    batch: Batch,
-    index: int,
     hidden: Tensor,
-    norm: nn.LayerNorm,
-    shift: Tensor,
+    mixing: Mixing,
     products: Sequence[tuple[Tensor, Tensor, int]],
+    upcoming: Sequence[Tensor],
     launch: Launch,
 ) -> list[Tensor]:
-    """Norm and token shift, then for each `(mixer, weight [out, in], activation)` its blend's projection.
-
-    The new shift state goes to the cache's tensor number `index`.
-    """
-    mixers, weights, activations = zip(*products, strict=True)
-    outs = [shift.new_empty(1, len(weight)) for weight in weights]
-    mixing = {"batch": batch, "index": index, "shift": shift, "norm": norm_weights(norm), "mixers": mixers}
-    _gemv(hidden, weights, outs, launch, **mixing, ACTIVATIONS=activations, EPS=norm.eps)
+    """For each `(mixer, weight [out, in], activation)`, its blend's projection. Also fetches `upcoming` into L2."""
+    outs = [hidden.new_empty(1, len(weight)) for _, weight, _ in products]
+    _gemv(hidden, products, outs, launch, mixing, upcoming=upcoming)
     return outs
 
 
 def add_projection(hidden: Tensor, x: Tensor, weight: Tensor, launch: Launch) -> None:
     """`hidden += weight @ x`."""
-    no_mixing = {"batch": (), "index": 0, "shift": None, "norm": (), "mixers": ()}
-    _gemv(x, [weight], [hidden], launch, **no_mixing, ACTIVATIONS=(IDENTITY.value,), EPS=0.0)
+    _gemv(x, [(x, weight, 0)], [hidden], launch)
+
+
+def feed_forward_parts(hidden: Tensor, mixing: Mixing, ffn: Any, launch: Launch) -> Tensor:
+    """The channel mix's update, as each program's share `[parts, width]`. The value's weight is column-major."""
+    key = ffn.key.weight
+    parts = hidden.new_empty(triton.cdiv(len(key), launch.outputs * launch.tiles), hidden.shape[1])
+    _gemv(hidden, [(ffn.x_k, key, SQUARED_RELU.value)], [parts], launch, mixing, ffn.value.weight)
+    return parts
 
 
 @triton.jit
-def _sparse_kernel(
+def _add_parts_kernel(
     hidden: tl.tensor,
-    activations: tl.tensor,
-    weight: tl.tensor,
-    UNITS: tl.constexpr,
+    parts: tl.tensor,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK_UNITS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     begin(PDL)
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    units = tl.program_id(1) * BLOCK_UNITS + tl.arange(0, BLOCK_UNITS)[:, None]
+    rows, mask = tl.arange(0, triton.next_power_of_2(PARTS))[:, None], channels < WIDTH
     wait(PDL)
-    x = load(activations + units, units < UNITS)
-    needed = (x != 0) & (channels < WIDTH)[None, :]
-    tile = tl.load(weight + units * WIDTH + channels[None, :], needed, 0.0, eviction_policy="evict_first")
-    tl.atomic_add(hidden + channels, on_grid(tl.sum(tile.to(tl.float32) * x, 0)), channels < WIDTH, sem="relaxed")
+    x = load(hidden + channels, mask)
+    tl.store(hidden + channels, x + tl.sum(load(parts + rows * WIDTH + channels, (rows < PARTS) & mask), 0), mask)
 
 
-def add_sparse_projection(hidden: Tensor, x: Tensor, weight: Tensor, launch: Launch) -> None:
-    """`hidden += weight @ x` for a column-major weight, reading only the columns where `x` is not zero."""
-    width, units = weight.shape
-    grid = triton.cdiv(width, launch.outputs), triton.cdiv(units, launch.inputs)
-    _sparse_kernel[grid](hidden, x, weight, units, width, launch.inputs, launch.outputs, **options(launch))
+def add_parts(hidden: Tensor, parts: Tensor, launch: Launch) -> None:
+    """`hidden += parts.sum(0)`."""
+    grid = (triton.cdiv(parts.shape[1], launch.outputs),)
+    _add_parts_kernel[grid](hidden, parts, *parts.shape, launch.outputs, **options(launch))

@@ -148,7 +148,7 @@ def wkv_step(
         3 * att.layer + 1,
         tuple(projections),
         tuple(gates),
-        (att.w2, att.a2, att.v2, att.g2),
+        att.expansions,
         (att.w0, att.a0, att.v0, att.k_k, att.k_a, att.r_k),
         norm_weights(att.ln_x),
         scratch,

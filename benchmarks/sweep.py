@@ -11,7 +11,6 @@ import itertools
 import multiprocessing
 import sys
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,35 +37,40 @@ def vary(launch: Launch, **choices: tuple[int, ...]) -> list[Launch]:
     ]
 
 
-def candidates(site: str, launch: Launch, width: int, tokens: int) -> Iterator[list[Launch | None]]:
-    """Rounds of changes to try at one site. Only the changed fields count: each round starts from the best so far."""
-    if site in ("mix", "wkv"):
-        yield vary(launch, warps=(2, 4, 8, 16), overlap=(1, 2))
-    elif tokens == 1 and site == "value":
-        tiles = vary(launch, outputs=(32, 64, 128, 256, 512), inputs=(32, 64, 128, 256, 512), warps=(4, 8))
-        yield [x for x in tiles if 32 <= x.outputs * x.inputs // (32 * x.warps) <= 256]
-    elif tokens == 1:
-        tiles = vary(launch, outputs=(2, 4, 8, 16), tiles=(1, 2, 4, 8, 16), warps=(4, 8))
-        yield [x for x in tiles if 16 <= x.outputs * width // (32 * x.warps) <= 128 and x.outputs * x.tiles <= 64]
-    else:
-        parts = (2, 4, 8) if site in ("output", "value") else (1,)
-        if tokens <= 32:
-            tiles = vary(launch, outputs=(16, 32, 64, 128), inputs=(32, 128) if site == 'low_rank_out' else (128, 256), tiles=parts, stages=(3, 5))
-        else:
-            parts = tuple(max(part // 2, 1) for part in parts)
-            tiles = vary(launch, tokens=(64, 128), outputs=(32, 64, 128), inputs=(64, 128), tiles=parts, stages=(3, 5))
-            tiles = [x._replace(warps=8 if x.tokens * x.outputs > 8192 else 4) for x in tiles]
-        fitting = [x for x in tiles if 24 << 10 <= 2 * (x.tokens + x.outputs) * x.inputs * x.stages <= 200 << 10]
-        yield fitting + ([None] if site in ("rkv", "output", "key") else [])
+def candidates(site: str, launch: Launch, width: int, tokens: int) -> list[Launch | None]:
+    if site == "wkv":
+        return vary(launch, warps=(8, 16) if tokens == 1 else (1, 2, 4))
+    if site == "mix":
+        return vary(launch, warps=(4, 8, 16))
+    return one_token_candidates(site, launch, width) if tokens == 1 else matmul_candidates(site, launch, width, tokens)
 
 
-def refinements(site: str, launch: Launch, tokens: int) -> list[Launch]:
-    if site in ("mix", "wkv"):
-        return []
-    if tokens == 1 and site == "value":
-        return vary(launch, overlap=(1, 2))
-    ahead = (8, 16, 64) if tokens == 1 else (256, 1024, 4096)
-    return vary(launch, ahead=(0, *ahead)) + vary(launch, line=(16, 32)) + vary(launch, overlap=(2,))
+def one_token_candidates(site: str, launch: Launch, width: int) -> list[Launch | None]:
+    if site == "value":
+        return vary(launch, outputs=(8, 16, 32), warps=(4, 8), overlap=(1, 2))
+    outputs = {"rkv": 3.25, "output": 1, "key": 4}[site] * width
+    tiles = vary(launch, outputs=(2, 4, 8, 16), tiles=(1, 2, 4, 8, 16, 32), warps=(4, 8))
+    tiles = [x for x in tiles if (12 if width < 1024 else 24) <= x.outputs * width // (32 * x.warps) <= 128]
+    tiles = [x for x in tiles if 128 <= outputs / (x.outputs * x.tiles) <= (1024 if site == "output" else 512)]
+    return [launch._replace(stages=2)] + [y for x in tiles for y in vary(x, ahead=(0, 1, 2, 3) if x.tiles > 2 and site != "output" else (0,))]
+
+
+def matmul_candidates(site: str, launch: Launch, width: int, tokens: int) -> list[Launch | None]:
+    """Tilings that give the card about one or two programs a processor, each with half or all of its shared memory."""
+    outputs = {"rkv": 3.25 * width, "low_rank_in": 512, "low_rank_out": 4 * width, "key": 4 * width}.get(site, width)
+    parts = (1, 2, 4, 8) if site in ("output", "value") else (1,)
+    blocks = [block for block in (16, 32, 64, 128, 256) if min(tokens / 2, 32) <= block <= max(tokens, 16)]
+    inputs = (32, 64) if site == "low_rank_out" else (128, 256) if tokens <= 32 else (64, 128)
+    found = []
+    for x in vary(launch, tokens=blocks, outputs=(32, 64, 128), inputs=inputs, tiles=parts):
+        programs = outputs / x.outputs * x.tiles * -(-tokens // x.tokens)
+        if (64 <= programs <= 264 or (x.tokens * x.outputs >= 128 * 128 and x.tiles == 1 and programs > 64)) and (
+            x.outputs >= 64 or width <= 1024
+        ):
+            for memory in (100 << 10, 200 << 10) if programs <= 132 else (100 << 10,):
+                stages = min(memory // (2 * (x.tokens + x.outputs) * x.inputs), 3 if site == "low_rank_out" else 6)
+                found += [x._replace(stages=stages, warps=8 if x.tokens * x.outputs > 8192 else 4)] * (stages >= 3)
+    return [*dict.fromkeys(found), *([None] if site in ("rkv", "output", "key") else [])]
 
 
 @functools.cache
@@ -128,28 +132,25 @@ def search(case: Case, compilers: ProcessPoolExecutor, sites: list[str]) -> list
     major, minor = torch.cuda.get_device_capability()
     compile_one = functools.partial(compile_plan, case.settings, 10 * major + minor, rows)
     best = case.step.plan
-    compilers.submit(compile_one, best).result()
     fastest = case.microseconds(best)
     log = [f"start {fastest:.2f} us a layer"]
-
-    def attempt(site: str, launches: list[Launch | None]) -> None:
-        nonlocal best, fastest
-        plans = [best._replace(**{site: launch}) for launch in launches]
-        list(compilers.map(compile_one, plans))
-        ranked = sorted(((case.microseconds(plan), i) for i, plan in enumerate(plans)))
-        log.append(f"  {site}: " + "; ".join(f"{t:.2f} {launches[i] and tuple(launches[i])}" for t, i in ranked))
-        if ranked and ranked[0][0] < GAIN * fastest:
-            fastest, best = ranked[0][0], plans[ranked[0][1]]
-
     for site in sites:
-        if getattr(best, site) and not (site == "low_rank_in" and best.rkv) and not (site == "mix" and rows == 1):
-            if site != "value" or best.key:
-                for launches in candidates(site, getattr(best, site), width, rows):
-                    attempt(site, launches)
-                if getattr(best, site):
-                    attempt(site, refinements(site, getattr(best, site), rows))
+        if in_use(best, site):
+            launches = candidates(site, getattr(best, site), width, rows)
+            plans = [best._replace(**{site: launch}) for launch in launches]
+            list(compilers.map(compile_one, plans))
+            ranked = sorted((case.microseconds(plan), i) for i, plan in enumerate(plans))
+            log.append(f"  {site}: " + "; ".join(f"{t:.2f} {launches[i] and tuple(launches[i])}" for t, i in ranked))
+            if ranked and ranked[0][0] < GAIN * fastest:
+                fastest, best = ranked[0][0], plans[ranked[0][1]]
     case.step.plan = best
     return [*log, f"best {fastest:.2f} us: " + ", ".join(f"{k}={v and tuple(v)}" for k, v in best._asdict().items())]
+
+
+def in_use(plan: Plan, site: str) -> bool:
+    return (
+        bool(getattr(plan, site)) and not (site == "low_rank_in" and plan.rkv) and (site != "value" or bool(plan.key))
+    )
 
 
 def build_cases(sizes: list[str], batches: list[int]) -> dict[str, Case]:

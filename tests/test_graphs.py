@@ -44,7 +44,7 @@ def test_a_profile_shows_our_kernels_under_graphs():
         generate(model, ids)
     counts = {event.key: event.count for event in profile.key_averages()}
     assert counts["cudaGraphLaunch"] >= 23
-    assert counts["_wkv_kernel"] == counts["_sparse_kernel"] == 23 * 2
+    assert counts["_wkv_kernel"] == counts["_add_parts_kernel"] == 23 * 2
     assert counts["_choose_kernel"] == 24
 
 

@@ -188,6 +188,6 @@ def test_the_kernels_compile_and_fit_the_card(capability):
     dtype = torch.float16 if capability == 75 else torch.bfloat16
     shapes = [(1, 1), (8, 1), (128, 1), (1, 4)]
     kernels = compile_ahead(capability, launch_steps, 2048, (96, 96, 64, 256), dtype, shapes)
-    assert {"_gemv_kernel", "_sparse_kernel", "_wkv_kernel", "_choose_kernel"} <= {kernel.name for kernel in kernels}
+    assert {"_gemv_kernel", "_add_parts_kernel", "_wkv_kernel", "_choose_kernel"} <= {kernel.name for kernel in kernels}
     assert [k.name for k in kernels if k.shared > SHARED_MEMORY[capability] or k.spills > 128] == []
     assert any("griddepcontrol" in kernel.asm["ptx"] for kernel in kernels) == (capability >= 90)
