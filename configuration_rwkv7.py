@@ -48,6 +48,13 @@ class Rwkv7Config(PreTrainedConfig):
         if self.num_heads * self.head_dim != self.hidden_size:
             raise ValueError(f"hidden_size {self.hidden_size} is not {self.num_heads} heads of {self.head_dim}")
         super().__post_init__(**kwargs)
+        # A folder saved from any one class opens with every Auto class, and with this code whatever it came with.
+        self.auto_map = {
+            "AutoConfig": "configuration_rwkv7.Rwkv7Config",
+            "AutoModel": "modeling_rwkv7.Rwkv7Model",
+            "AutoModelForCausalLM": "modeling_rwkv7.Rwkv7ForCausalLM",
+            "AutoModelForSequenceClassification": "modeling_rwkv7.Rwkv7ForSequenceClassification",
+        }
 
 
 Rwkv7Config.register_for_auto_class()

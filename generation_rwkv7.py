@@ -204,6 +204,7 @@ class Rwkv7GenerationMixin(GenerationMixin):
         """The loop for any device, processor and criterion: one forward pass and one wait a step."""
         pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         live = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
+        device = ids.device if self.device.type == "meta" else self.device  # An offloaded embedding moves its input.
         while True:
             logits = logits.to(ids.device, torch.float32, copy=True)
             if "logits" in records:
@@ -224,7 +225,7 @@ class Rwkv7GenerationMixin(GenerationMixin):
             if not (unfinished := live.cpu()).any():
                 return ids
             mask = unfinished[:, None] if cache_is_kept else None
-            logits = self(tokens[:, None].to(self.device), mask, cache=cache, return_dict=True).logits[:, -1]
+            logits = self(tokens[:, None].to(device), mask, cache=cache, return_dict=True).logits[:, -1]
 
 
 def _stop_chats(prompt: Tensor, criteria: StoppingCriteriaList, config: GenerationConfig) -> None:
