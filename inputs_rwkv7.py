@@ -117,11 +117,14 @@ class Packing:
 
         rank = real.cumsum(1)
         source = real.flatten().cumsum(0).view_as(real) - 1
+        # While tracing, no shape may depend on the data. So padding sorts to the end, past the last sequence, and so
+        # do the offsets of tokens that start nothing, as empty sequences. Otherwise both are cut off.
         if starts is None:
             cu_seqlens = F.pad(source[:, -1] + 1, (1, 0))
         else:
-            cu_seqlens = torch.cat([source[real & (starts | (rank == 1))], source[-1, -1:] + 1])
-        # Padding sorts to the end, past the last sequence, and is cut off wherever its amount can be read.
+            starts, total = real & (starts | (rank == 1)), source[-1, -1:] + 1
+            offsets = source.where(starts, total).flatten().sort().values if is_tracing() else source[starts]
+            cu_seqlens = torch.cat([offsets, total])
         order = torch.argsort(real.flatten().byte(), descending=True, stable=True)
         if not is_tracing():
             order = order[: max(int(cu_seqlens[-1]), 1)]
