@@ -1,5 +1,6 @@
 """How `generate()` meets a recurrent model: its cache, its prompt, its own settings, and the decode loop."""
 
+import copy
 import functools
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, StopStringCriteria
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .cache_rwkv7 import Rwkv7Cache
@@ -60,6 +61,18 @@ class Rwkv7GenerationMixin(GenerationMixin):
         return super()._get_logits_processor(
             generation_config, input_ids_seq_length, logits_processor=logits_processor, **kwargs
         )
+
+    def _get_stopping_criteria(
+        self, generation_config: GenerationConfig, stopping_criteria: StoppingCriteriaList, tokenizer: Any = None
+    ) -> StoppingCriteriaList:
+        strings = generation_config.stop_strings
+        if strings is not None and tokenizer is not None:
+            strings = (strings,) if isinstance(strings, str) else tuple(strings)
+            matcher = copy.copy(_stop_string_criterion(tokenizer, len(tokenizer), strings))
+            stopping_criteria = StoppingCriteriaList([*(stopping_criteria or []), matcher])
+            generation_config = copy.copy(generation_config)
+            generation_config.stop_strings = None
+        return super()._get_stopping_criteria(generation_config, stopping_criteria, tokenizer)
 
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """The model has no use for positions."""
@@ -226,6 +239,12 @@ class Rwkv7GenerationMixin(GenerationMixin):
                 return ids
             mask = unfinished[:, None] if cache_is_kept else None
             logits = self(tokens[:, None].to(device), mask, cache=cache, return_dict=True).logits[:, -1]
+
+
+@functools.lru_cache(8)
+def _stop_string_criterion(tokenizer: Any, vocab_size: int, strings: tuple[str, ...]) -> StopStringCriteria:
+    """Building one sorts the whole vocabulary, which takes as long as a hundred steps."""
+    return StopStringCriteria(tokenizer, list(strings))
 
 
 def _stop_chats(prompt: Tensor, criteria: StoppingCriteriaList, config: GenerationConfig) -> None:

@@ -40,7 +40,7 @@ class Step:
 
         projections = [p for block in self.blocks for p in _projections(block)]
         self.single = rows * width == 1 and all(map(is_plain_linear, projections))
-        self.plan = plan(channels, rows * width, self.single, like.dtype, like.device)
+        self.plan = plan(model.config, rows * width, self.single, like.dtype, like.device)
 
     def _views(self, inputs: Tensor, rows: int, width: int) -> tuple[Batch, Tensor]:
         addresses, slots, tokens, ids = inputs.split(self.sizes)
@@ -69,19 +69,19 @@ class Step:
         with torch.no_grad(), torch.autocast("cuda", enabled=False):
             hidden, updates = self._one_token() if self.single else self._several_tokens()
             index = 3 * len(self.blocks)
-            norm_shift_mix(self.batch, index, hidden, updates, self.ln_out, (), self.plan.edge, self.output)
+            norm_shift_mix(self.batch, index, hidden, updates, self.ln_out, (), self.plan.mix, self.output)
 
     def _one_token(self) -> tuple[Tensor, None]:
         """Five launches a layer."""
         batch, plan, v_first = self.batch, self.plan, None
         assert plan.rkv and plan.output and plan.key and plan.value  # noqa: PT018
-        shifts = copy_shifts(batch, len(self.blocks), self.table.shape[1], plan.edge)
-        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.edge)
+        shifts = copy_shifts(batch, len(self.blocks), self.table.shape[1], plan.mix)
+        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.mix)
         for layer, (block, (att_shift, ffn_shift)) in enumerate(zip(self.blocks, shifts, strict=True)):
             att, ffn = block.att, block.ffn
             mixing = Mixing(batch, 3 * layer, block.ln1, att_shift)
             products = _rkv(att, att.mixers) + _low_rank_in(att, att.mixers)
-            r, k, v, *gates = mix_and_project(hidden, mixing, products, att.expansions, plan.rkv)
+            r, k, v, *gates = mix_and_project(hidden, mixing, products, plan.rkv)
             v_first = v if v_first is None else v_first
             y = wkv_step(batch, att, (r, k, v, v_first), gates, True, plan.wkv)
             add_projection(hidden, y, att.output.weight, plan.output)
@@ -92,7 +92,7 @@ class Step:
     def _several_tokens(self) -> tuple[Tensor, Tensor | None]:
         """Eight launches a layer. A projection that has an adapter, or that cuBLAS does better, is its module's job."""
         batch, plan, v_first, updates = self.batch, self.plan, None, None
-        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.edge)
+        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.mix)
         for layer, block in enumerate(self.blocks):
             att, ffn = block.att, block.ffn
             hidden, blends = norm_shift_mix(batch, 3 * layer, hidden, updates, block.ln1, att.mixers, plan.mix)

@@ -1,69 +1,108 @@
-"""How each launch of the decode step is tiled, as a function of the model's shape, the batch and the card."""
+"""How each launch of the decode step is tiled, as a function of the model's shape, the batch and the card.
 
-from typing import NamedTuple
+The rules come from `benchmarks/sweep.py` on an H100. Other cards get them scaled by processors and shared memory.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 
 
 class Launch(NamedTuple):
-    warps: int = 4
+    warps: int
     outputs: int = 0  # output channels in a tile
-    inputs: int = 0  # input channels in a tile, where it does not span them all
+    inputs: int = 0  # input channels in a tile, for several tokens
     tokens: int = 0  # tokens in a tile
-    tiles: int = 1  # one token: tiles that a program takes in turn. More: parts that the sum is split into
-    stages: int = 1
-    ahead: int = 0  # weight rows (one token) or input channels (more) to prefetch while the previous kernel runs
-    overlap: int = 0  # the next kernel starts when this one 0: ends, 1: has waited for its own predecessor, 2: starts
+    tiles: int = 1  # tiles that a program takes in turn, for one token
+    parts: int = 1  # programs that share the sum over the inputs
+    stages: int = 1  # tiles in flight
+    overlap: bool = False  # whether it starts before its predecessor ends
 
 
 class Plan(NamedTuple):
     """A matrix product whose launch is None goes to its module, and so to cuBLAS."""
 
-    edge: Launch  # the launches before the first block and after the last
-    mix: Launch
-    rkv: Launch | None
-    low_rank_in: Launch | None  # used where `rkv` is not, since otherwise that launch covers it
-    low_rank_out: Launch | None
+    mix: Launch  # also the launches before the first block and after the last
     wkv: Launch
-    output: Launch | None
-    key: Launch | None
-    value: Launch | None
+    rkv: Launch | None = None  # also covers the low-rank inputs
+    low_rank_in: Launch | None = None
+    low_rank_out: Launch | None = None
+    output: Launch | None = None
+    key: Launch | None = None
+    value: Launch | None = None
 
 
-def plan(width: int, tokens: int, single: bool, dtype: torch.dtype, device: torch.device) -> Plan:
-    capability = torch.cuda.get_device_capability(device) if device.type != "cpu" else (8, 0)
-    overlap = int(capability >= (9, 0))
-    vector = Launch(min(max(triton_block(width) // 128, 4), 16), overlap=overlap)
+class Card(NamedTuple):
+    capability: int
+    processors: int
+    shared_memory: int  # bytes
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type == "cpu":  # Triton's interpreter
+            return cls(80, 8, 160 << 10)
+        card = torch.cuda.get_device_properties(device)
+        return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def plan(config: Any, tokens: int, single: bool, dtype: torch.dtype, device: torch.device) -> Plan:
+    card, width = Card.of(device), config.hidden_size
+    mix = Launch(_power_of_two(width / 128, 4, 16))
     if single:
-        gemv = Launch(
-            4 if width <= 1024 else 8,
-            8 if width <= 2048 else 4,
-            tiles=min(max(triton_block(width) // 512, 1), 4) * (1 if width <= 2048 else 4),
-            overlap=overlap,
-        )
-        output = Launch(4 if width <= 2048 else 8, 4, overlap=overlap)
-        return Plan(
-            vector,
-            vector,
-            gemv,
-            None,
-            None,
-            Launch(8 if width <= 2048 else 16, overlap=overlap),
-            output,
-            gemv,
-            Launch(4, 16, overlap=overlap),
-        )
-    wkv = Launch(2, overlap=overlap)
-    if capability < (8, 0) or dtype == torch.float32:
-        return Plan(vector, vector, None, None, None, wkv, None, None, None)
-    block = min(max(triton_block(tokens), 16), 64)
-    wide = Launch(4, 32 if width <= 1024 else 64, 128, block, stages=4, ahead=512, overlap=overlap)
-    deep = wide._replace(outputs=64, tiles=4)
-    up = Launch(4, 64, 64, block, stages=3, ahead=256, overlap=overlap)
-    if tokens > 128 and width > 1024:
-        return Plan(vector, vector, None, wide._replace(tokens=32), up, wkv, None, None, None)
-    return Plan(vector, vector, wide, wide, up, wkv, deep, wide, deep)
+        launches = _one_token(config, mix, card)
+    elif card.capability < 80 or dtype == torch.float32:  # tl.dot would not use tensor cores.
+        launches = Plan(mix, Launch(2))
+    else:
+        launches = _several_tokens(config, tokens, mix, card)
+    return Plan(*(launch and launch._replace(overlap=card.capability >= 90) for launch in launches))  # type: ignore[arg-type]
 
 
-def triton_block(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def _power_of_two(at_least: float, low: int, high: int) -> int:
+    while low < min(at_least, high):
+        low *= 2
+    return low
+
+
+def _one_token(config: Any, mix: Launch, card: Card) -> Plan:
+    """Each product runs as one wave of up to two programs a processor, on tiles of up to 32 KB."""
+    width = config.hidden_size
+    rows = 8 if width <= 2048 else 2
+
+    def gemv(outputs: float) -> Launch:
+        tiles = _power_of_two(outputs / rows / (2 * card.processors), 1, 64)
+        return Launch(4 if width <= 1024 else 8, rows, tiles=tiles)
+
+    rkv, output, key = gemv(3.25 * width), gemv(width), gemv(config.intermediate_size)
+    return Plan(mix, Launch(8 if width <= 2048 else 16), rkv, output=output, key=key, value=Launch(8, 32))
+
+
+def _several_tokens(config: Any, tokens: int, mix: Launch, card: Card) -> Plan:
+    width, units = config.hidden_size, config.intermediate_size
+
+    def matmul(outputs: float, split: int = 0) -> Launch:
+        """About one program a processor, as deeply pipelined as fits. `split` is a sum's length, if it may be cut."""
+        block_m, block_n = _power_of_two(tokens, 16, 128), 64
+
+        def programs() -> float:
+            return outputs / block_n * -(-tokens // block_m)
+
+        if programs() > card.processors and block_m == 128:
+            block_n = 128
+        parts = _power_of_two(min(card.processors / programs() / 2, split / 512), 1, 4)
+        while programs() * parts <= card.processors / 2 and block_m > 16:
+            block_m //= 2
+        memory = card.shared_memory * (0.85 if programs() * parts <= card.processors else 0.47)
+        inputs = 128 if memory >= 4 * 256 * (block_m + block_n) else 64
+        stages = min(max(int(memory // (2 * inputs * (block_m + block_n))), 2), 6)
+        return Launch(8 if block_n == 128 else 4, block_n, inputs, block_m, parts=parts, stages=stages)
+
+    if tokens <= 64:
+        low_rank_out = Launch(4, 64, 64, 16 if tokens * width <= 2**16 else 32, stages=3)
+    else:
+        low_rank_out = Launch(8, 128, 32, 128, stages=3) if tokens * width > 2**18 else Launch(4, 64, 64, 64, stages=3)
+    launches = Plan(mix, Launch(2), low_rank_in=matmul(width / 4), low_rank_out=low_rank_out)
+    if tokens > 128 and tokens * width > 2**19:  # Bound by arithmetic, at which cuBLAS is better.
+        return launches
+    return launches._replace(
+        rkv=matmul(3.25 * width), output=matmul(width, width), key=matmul(units), value=matmul(width, units)
+    )

@@ -26,51 +26,18 @@ def norm_weights(norm: nn.Module) -> tuple:
 
 
 def options(launch: Launch) -> dict:
-    return {"num_warps": launch.warps, "PDL": launch.overlap, "launch_pdl": launch.overlap > 0}
-
-
-@triton.jit
-def begin(PDL: tl.constexpr) -> None:
-    """With PDL at 2, the next kernel may start at once, rather than when this one's wait is over."""
-    if PDL == 2:
-        tl.extra.cuda.gdc_launch_dependents()
+    return {"num_warps": launch.warps, "PDL": launch.overlap, "launch_pdl": launch.overlap}
 
 
 @triton.jit
 def wait(PDL: tl.constexpr) -> None:
-    """Waits for all earlier kernels. Every program must, even one with no work, or its successors would not."""
+    """Waits for the kernel before, and lets the next one start.
+
+    Every program must wait, even one with no work, or the next kernel could overtake the one before.
+    """
     if PDL:
         tl.extra.cuda.gdc_wait()
-    if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
-    """Starts moving these addresses' cache lines into L2."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [pointers, mask.to(tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
-def prefetch_span(start: tl.tensor, count: tl.tensor) -> None:
-    """Has the copy engine move `count` elements into L2, or as many as lie on 16-byte boundaries."""
-    size = count * (start.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
-    tl.inline_asm_elementwise(
-        """{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p;
-        @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }""",
-        "=r,l,r",
-        [start.to(tl.int64) & -16, size],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit

@@ -11,7 +11,6 @@ from .rwkv7_triton_step import (
     SQUARED_RELU,
     Batch,
     activate,
-    begin,
     cached,
     find_group,
     load_affine,
@@ -19,10 +18,10 @@ from .rwkv7_triton_step import (
     only_if,
     options,
     pick,
-    prefetch,
     wait,
 )
 
+AHEAD = tl.constexpr(512)  # input channels of weights that are fetched while the kernel before still runs
 LINE = tl.constexpr(64)  # 16-bit weights in a cache line
 FP16_MAX = tl.constexpr(65504.0)
 FP16_SQUARE_SCALE = 256.0  # fp16 holds the squared ReLU divided by this, so it has room for inputs up to 4,094.
@@ -54,7 +53,6 @@ def _mix_kernel(
     EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    begin(PDL)
     token, channels = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
     row, column = token // COLUMNS, token % COLUMNS
     mask, cells, stride = channels < WIDTH, token * WIDTH + channels, tl.num_programs(0) * WIDTH
@@ -117,6 +115,19 @@ def norm_shift_mix(
     return summed, out
 
 
+@triton.jit
+def _prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Starts moving these addresses' cache lines into L2."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [pointers, mask.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_kernel(
     xs: tl.tuple,
@@ -132,10 +143,8 @@ def _matmul_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    begin(PDL)
     group, block = find_group(tl.program_id(1), sizes, BLOCK_N)
     x, weight, out = pick(xs, group), pick(weights, group), pick(outs, group)
     size, depth = pick(sizes, group), pick(depths, group)
@@ -145,14 +154,14 @@ def _matmul_kernel(
     steps = tl.cdiv(depth, BLOCK_K * PARTS)
     first = tl.program_id(2) * steps * BLOCK_K
     stride_n, stride_k = (1, size) if COLUMN_MAJOR else (depth, 1)
-    if AHEAD > 0:
+    if PDL:
         if COLUMN_MAJOR:
             n_ahead = block * BLOCK_N + tl.arange(0, max(BLOCK_N // LINE, 1))[:, None] * LINE
             k_ahead = tl.arange(0, AHEAD)[None, :]
         else:
             n_ahead, k_ahead = n, tl.arange(0, AHEAD // LINE)[None, :] * LINE
         ahead = (n_ahead < size) & (k_ahead < tl.minimum(steps * BLOCK_K, depth - first)) & (tl.program_id(0) == 0)
-        prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
+        _prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
     wait(PDL)
 
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -175,7 +184,7 @@ def project(
     The weights are all row-major or all column-major. `in_parts` returns FP32 partial sums `[parts, tokens, outputs]`.
     """
     xs, weights, activations = zip(*products, strict=True)
-    tokens, parts = len(xs[0]), launch.tiles if in_parts else 1
+    tokens, parts = len(xs[0]), launch.parts if in_parts else 1
     sizes, depths = zip(*(weight.shape for weight in weights), strict=True)
     shape, dtype = ((parts, tokens), torch.float32) if in_parts else ((tokens,), xs[0].dtype)
     outs = tuple(xs[0].new_empty(*shape, size, dtype=dtype) for size in sizes)
@@ -194,7 +203,6 @@ def project(
         BLOCK_N=launch.outputs,
         BLOCK_K=launch.inputs,
         PARTS=parts,
-        AHEAD=launch.ahead if launch.overlap else 0,
         num_stages=launch.stages,
         **options(launch),
     )

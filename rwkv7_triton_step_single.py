@@ -15,7 +15,6 @@ from .rwkv7_triton_step import (
     SQUARED_RELU,
     Batch,
     activate,
-    begin,
     cached,
     find_group,
     load_affine,
@@ -23,7 +22,6 @@ from .rwkv7_triton_step import (
     only_if,
     options,
     pick,
-    prefetch_span,
     wait,
 )
 
@@ -82,29 +80,20 @@ def _gemv_kernel(
     norm: tl.tuple,
     mixers: tl.tuple,
     value: tl.tensor,
-    upcoming: tl.tuple,
     SIZES: tl.constexpr,
     ACTIVATIONS: tl.constexpr,
-    UPCOMING_SIZES: tl.constexpr,
     WIDTH: tl.constexpr,
     EPS: tl.constexpr,
     ROWS: tl.constexpr,
     TILES: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes TILES tiles of ROWS rows of one matrix, loading each while it multiplies the one before."""
-    begin(PDL)
     group, block = find_group(tl.program_id(0), SIZES, ROWS * TILES)
     weight, out, size = pick(weights, group), pick(outs, group), pick(SIZES, group)
     first, channels = block * ROWS * TILES, tl.arange(0, triton.next_power_of_2(WIDTH))
     rows, mask = first + tl.arange(0, ROWS), channels < WIDTH
     tile = _load_rows(weight, rows, rows < size, WIDTH)
-    if AHEAD == 1:
-        prefetch_span(weight + (first + ROWS) * WIDTH, (tl.minimum(size - first, ROWS * TILES) - ROWS) * WIDTH)
-    if AHEAD == 2:
-        prefetch_span(weight + (first + ROWS) * WIDTH, (tl.minimum(size - first, ROWS * 2) - ROWS) * WIDTH)
-
     if len(norm) > 0:
         scale, bias = load_affine(norm, channels, mask)
         before, mixer = load(shift + channels, mask), load(pick(mixers, group) + channels, mask)
@@ -112,12 +101,6 @@ def _gemv_kernel(
         kept = cached(batch.addresses, index, slot, WIDTH) + channels
     wait(PDL)
     x = load(source + channels, mask)
-    if AHEAD == 3:
-        prefetch_span(weight + (first + ROWS) * WIDTH, (tl.minimum(size - first, ROWS * TILES) - ROWS) * WIDTH)
-    for i in tl.static_range(len(upcoming)):
-        share = tl.cdiv(UPCOMING_SIZES[i], tl.num_programs(0) * 64) * 64
-        start = tl.program_id(0) * share
-        prefetch_span(upcoming[i] + start, tl.minimum(share, UPCOMING_SIZES[i] - start))
     if len(norm) > 0:
         x = standardize(x, mask, WIDTH, EPS) * scale + bias
         tl.store(kept, x, only_if((slot >= 0) & (tl.program_id(0) == 0), mask))
@@ -158,11 +141,9 @@ def _gemv(
     launch: Launch,
     mixing: Mixing | None = None,
     value: Tensor | None = None,
-    upcoming: Sequence[Tensor] = (),
 ) -> None:
     mixers, weights, activations = zip(*products, strict=True)
     sizes = tuple(len(weight) for weight in weights)
-    upcoming = tuple(upcoming) if launch.overlap and launch.stages == 1 else ()
     _gemv_kernel[(sum(triton.cdiv(size, launch.outputs * launch.tiles) for size in sizes),)](
         source,
         weights,
@@ -170,15 +151,12 @@ def _gemv(
         *((mixing.batch, mixing.position, mixing.shift, norm_weights(mixing.norm)) if mixing else ((), 0, None, ())),
         mixers,
         value,
-        upcoming,
         SIZES=sizes,
         ACTIVATIONS=activations,
-        UPCOMING_SIZES=tuple(weight.numel() for weight in upcoming),
         WIDTH=source.shape[1],
         EPS=mixing.norm.eps if mixing else 0.0,
         ROWS=launch.outputs,
         TILES=launch.tiles,
-        AHEAD=launch.ahead,
         **options(launch),
     )
 
@@ -187,12 +165,11 @@ def mix_and_project(
     hidden: Tensor,
     mixing: Mixing,
     products: Sequence[tuple[Tensor, Tensor, int]],
-    upcoming: Sequence[Tensor],
     launch: Launch,
 ) -> list[Tensor]:
-    """For each `(mixer, weight [out, in], activation)`, its blend's projection. Also fetches `upcoming` into L2."""
+    """For each `(mixer, weight [out, in], activation)`, its blend's projection."""
     outs = [hidden.new_empty(1, len(weight)) for _, weight, _ in products]
-    _gemv(hidden, products, outs, launch, mixing, upcoming=upcoming)
+    _gemv(hidden, products, outs, launch, mixing)
     return outs
 
 
@@ -218,7 +195,6 @@ def _add_parts_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    begin(PDL)
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     rows, mask = tl.arange(0, triton.next_power_of_2(PARTS))[:, None], channels < WIDTH
     wait(PDL)

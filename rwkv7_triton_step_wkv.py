@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_math import load, standardize, tl, triton, wkv_inputs, wkv_output
-from .rwkv7_triton_step import Batch, begin, cached, load_affine, norm_weights, options, wait
+from .rwkv7_triton_step import Batch, cached, load_affine, norm_weights, options, wait
 
 STRIPE = tl.constexpr(32)  # ranks that the threads of a program hold side by side
 
@@ -86,7 +86,6 @@ def _wkv_kernel(
     EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    begin(PDL)
     BLOCK: tl.constexpr = triton.next_power_of_2(SIZE)
     row, head = tl.program_id(0) // (WIDTH // SIZE), tl.program_id(0) % (WIDTH // SIZE)
     slot = tl.load(batch.slots + row)

@@ -1,6 +1,6 @@
 """What each way of decoding costs, against plain greedy decoding at the same batch, and the limits on memory.
 
-    python benchmarks/features.py --size 1.5B
+python benchmarks/features.py --size 1.5B
 """
 
 import argparse
@@ -100,7 +100,10 @@ def prompts(model: Rwkv7ForCausalLM, args: argparse.Namespace) -> None:
         return 1e3 * measure(lambda: model(ids, mask, use_cache=True, logits_to_keep=1), args.repeats).p50
 
     ids = random_ids(8, 1024)
-    mask = torch.arange(1024, device=DEVICE) >= torch.tensor([0, 100, 300, 500, 524, 800, 900, 972], device=DEVICE)[:, None]
+    mask = (
+        torch.arange(1024, device=DEVICE)
+        >= torch.tensor([0, 100, 300, 500, 524, 800, 900, 972], device=DEVICE)[:, None]
+    )
     alone = model(ids[-1:, mask[-1]], logits_to_keep=1).logits
     assert relative_error(model(ids, mask, logits_to_keep=1).logits[-1:], alone) < TOLERANCE
     print_header("Prefill", "ms")
@@ -147,7 +150,9 @@ def prompt_lookup(model: Rwkv7ForCausalLM, args: argparse.Namespace) -> None:
     print_header("Repetitive text", "ms a token")
     for name, options in [("greedy", {}), ("prompt lookup, 15 tokens", {"prompt_lookup_num_tokens": 15})]:
         time = step_time(
-            lambda n, o=options: outputs.append(model.generate(ids, max_new_tokens=n, **o)), args.steps, 2 + args.repeats
+            lambda n, o=options: outputs.append(model.generate(ids, max_new_tokens=n, **o)),
+            args.steps,
+            2 + args.repeats,
         )
         assert torch.equal(outputs[-1][0], torch.arange(65 + args.steps, device=DEVICE) % 32 + 1024)
         print_row(name, 1e3 * time.p50)

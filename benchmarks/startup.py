@@ -1,6 +1,6 @@
 """Times a process's first `generate()`, loading aside: with Triton's cache empty, then with it filled.
 
-    python benchmarks/startup.py --size 1.5B
+python benchmarks/startup.py --size 1.5B
 """
 
 import argparse

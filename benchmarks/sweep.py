@@ -47,12 +47,11 @@ def candidates(site: str, launch: Launch, width: int, tokens: int) -> list[Launc
 
 def one_token_candidates(site: str, launch: Launch, width: int) -> list[Launch | None]:
     if site == "value":
-        return vary(launch, outputs=(8, 16, 32), warps=(4, 8), overlap=(1, 2))
+        return vary(launch, outputs=(8, 16, 32), warps=(4, 8))
     outputs = {"rkv": 3.25, "output": 1, "key": 4}[site] * width
     tiles = vary(launch, outputs=(2, 4, 8, 16), tiles=(1, 2, 4, 8, 16, 32), warps=(4, 8))
-    tiles = [x for x in tiles if (12 if width < 1024 else 24) <= x.outputs * width // (32 * x.warps) <= 128]
-    tiles = [x for x in tiles if 128 <= outputs / (x.outputs * x.tiles) <= (1024 if site == "output" else 512)]
-    return [launch._replace(stages=2)] + [y for x in tiles for y in vary(x, ahead=(0, 1, 2, 3) if x.tiles > 2 and site != "output" else (0,))]
+    tiles = [x for x in tiles if 12 <= x.outputs * width // (32 * x.warps) <= 128]
+    return [x for x in tiles if 90 <= outputs / (x.outputs * x.tiles) <= 1024]
 
 
 def matmul_candidates(site: str, launch: Launch, width: int, tokens: int) -> list[Launch | None]:
@@ -62,9 +61,9 @@ def matmul_candidates(site: str, launch: Launch, width: int, tokens: int) -> lis
     blocks = [block for block in (16, 32, 64, 128, 256) if min(tokens / 2, 32) <= block <= max(tokens, 16)]
     inputs = (32, 64) if site == "low_rank_out" else (128, 256) if tokens <= 32 else (64, 128)
     found = []
-    for x in vary(launch, tokens=blocks, outputs=(32, 64, 128), inputs=inputs, tiles=parts):
-        programs = outputs / x.outputs * x.tiles * -(-tokens // x.tokens)
-        if (64 <= programs <= 264 or (x.tokens * x.outputs >= 128 * 128 and x.tiles == 1 and programs > 64)) and (
+    for x in vary(launch, tokens=blocks, outputs=(32, 64, 128), inputs=inputs, parts=parts):
+        programs = outputs / x.outputs * x.parts * -(-tokens // x.tokens)
+        if (64 <= programs <= 264 or (x.tokens * x.outputs >= 128 * 128 and x.parts == 1 and programs > 64)) and (
             x.outputs >= 64 or width <= 1024
         ):
             for memory in (100 << 10, 200 << 10) if programs <= 132 else (100 << 10,):
