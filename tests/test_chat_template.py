@@ -1,9 +1,12 @@
 import pytest
+from checkpoint_fixtures import world_checkpoint
 from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, pipeline
+
+import rwkv7
 
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
@@ -117,3 +120,21 @@ def test_parsing_undoes_the_template(tokenizer, fields):
     message = {"role": "assistant", **fields}
     text = tokenizer.apply_chat_template([message], tokenize=False)
     assert parse(tokenizer, text.removeprefix(f"{tokenizer.bos_token}Assistant:")) == message
+
+
+def test_the_pipeline_gives_clean_replies_and_completions(tmp_path):
+    model, tokenizer = rwkv7.load(world_checkpoint(tmp_path))
+    generate = pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu", batch_size=2)
+
+    def saying(*texts):
+        rows = [tokenizer.encode(text) + [0] * 9 for text in texts]
+        return {"prefix_allowed_tokens_fn": lambda row, ids: [rows[row].pop(0)], "max_new_tokens": 9}
+
+    chats = [[turn("user", "Hi")], [turn("user", "Is it raining?")]]
+    outputs = generate(chats, **saying(" Hello.\n\nUser: more", " No.\n\nNot at all."))
+    assert [output[0]["generated_text"][-1] for output in outputs] == [
+        turn("assistant", "Hello."),
+        turn("assistant", "No.\n\nNot at all."),
+    ]
+    outputs = generate(["Once", "Once upon a"], **saying(" more.", " time\n\nUser: goes on"))
+    assert [output[0]["generated_text"] for output in outputs] == ["Once more.", "Once upon a time\n\nUser: goes on"]

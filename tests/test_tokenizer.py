@@ -55,6 +55,12 @@ def test_text_without_breaks_takes_linear_time(tokenizer, unit):
     assert time.process_time() - start < 3
 
 
+def test_left_padding_decodes_in_linear_time(tokenizer):
+    start = time.process_time()
+    assert tokenizer.decode([0] * 50_000 + [33155]).endswith("Hello")
+    assert time.process_time() - start < 3
+
+
 def test_id_0_begins_ends_and_pads_on_the_left(tokenizer):
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         assert getattr(tokenizer, name) == SETTINGS[name] == 0
@@ -66,7 +72,7 @@ def test_id_0_begins_ends_and_pads_on_the_left(tokenizer):
 def test_id_0_is_silent_only_at_the_end_of_a_text(tokenizer):
     assert tokenizer.decode([33155, 0, 0]) == "Hello"
     assert tokenizer.decode([33155, 0, 33155]) == f"Hello{tokenizer.eos_token}Hello"
-    assert tokenizer.decode([0]) == tokenizer.eos_token
+    assert tokenizer.decode([0]) == tokenizer.decode([0, 0, 0]) == tokenizer.eos_token
 
 
 @pytest.mark.parametrize("text", ["똠방각하 안녕하세요\n", "龘靐齉 你好，世界", "a 👩‍👩‍👧🦜 b"])  # noqa: RUF001

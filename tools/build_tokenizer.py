@@ -91,7 +91,9 @@ def build_tokenizer() -> Tokenizer:
     )
     # With a response template, the text-generation pipeline keeps special tokens even in plain completions, so the
     # decoder drops the id 0s that end and pad a text. Alone, id 0 keeps its name: lm-eval makes a stop string of it.
-    trailing = Regex(rf"(?<=[\s\S])(?:{re.escape(END_OF_TEXT)})++\z")
+    # A run is tried from its start only, so that left padding does not take quadratic time.
+    name = re.escape(END_OF_TEXT)
+    trailing = Regex(rf"(?:(?<=\A{name})|(?<=[\s\S])(?<!{name}))(?:{name})++\z")
     tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace(trailing, "")])
     tokenizer.add_special_tokens([END_OF_TEXT])
     return tokenizer
