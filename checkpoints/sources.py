@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -27,6 +27,7 @@ FOLDER_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+SETTINGS_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 HUB_URL = re.compile(r"https://huggingface\.co/([^/]+/[^/?]+)(?:/(?:blob|resolve|tree)/([^/?]+))?([^?]*)(?:\?.*)?")
 HUB_FAULTS: dict[type[Exception], str] = {
     GatedRepoError: "the Hub repository is gated: accept its terms and run `hf auth login`",
@@ -84,11 +85,11 @@ def download(source: str | Path, weights: bool, **hub_options: Any) -> Path:
             inside = "/".join(parts[2:-1])
         if not inside.endswith(SUFFIXES):
             for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-                folder = fetch(
-                    pattern, f"{pattern}.index.json", "config.json", "generation_config.json", *TOKENIZER_FILES
-                )
+                folder = fetch(pattern, f"{pattern}.index.json", *SETTINGS_FILES)
                 if folder_weights(folder):
                     return folder
+            if hub_options.get("local_files_only") or is_offline_mode():
+                return folder / only_checkpoint(source, (file.name for file in folder.glob("*")))
             names = list_repo_files(repo, revision=hub_options.get("revision"), token=hub_options.get("token"))
             prefix = f"{inside}/".lstrip("/")
             inside = prefix + only_checkpoint(source, (n.removeprefix(prefix) for n in names if n.startswith(prefix)))

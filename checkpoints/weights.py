@@ -15,12 +15,6 @@ from .layouts import original_name, unfuse_embedding
 
 UNUSED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-AUTO_MAP = {
-    "AutoConfig": "configuration_rwkv7.Rwkv7Config",
-    "AutoModel": "modeling_rwkv7.Rwkv7Model",
-    "AutoModelForCausalLM": "modeling_rwkv7.Rwkv7ForCausalLM",
-    "AutoModelForSequenceClassification": "modeling_rwkv7.Rwkv7ForSequenceClassification",
-}
 
 
 def is_state(name: str) -> bool:
@@ -112,5 +106,4 @@ def infer_config(source: str | Path, tensors: dict[str, Tensor], stated: dict[st
         tie_word_embeddings=bool(stated.get("tie_word_embeddings")) and (head is None or head.equal(embedding)),
         dtype=elements.most_common(1)[0][0],
         architectures=[Rwkv7ForCausalLM.__name__],
-        auto_map=dict(AUTO_MAP),
     )

@@ -71,6 +71,10 @@ def convert(
         raise CheckpointError(destination, "the destination must be a folder or a .pth file")
     with staged(destination, overwrite, is_folder=destination.suffix != ".pth") as draft:
         checkpoint = Checkpoint.read(source, state, **hub_options)
+        size = sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in checkpoint.tensors.values())
+        needed, free = size if draft.is_dir() else 2 * size, shutil.disk_usage(draft.parent).free
+        if needed > free:
+            raise CheckpointError(destination, f"needs {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB is free")
         if draft.is_dir():
             checkpoint.attach_tokenizer(tokenizer)
             write_folder(checkpoint, draft, dtype)

@@ -3,26 +3,40 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 from .arguments import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `kill` also tidies up.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    with handling(signal.SIGINT, signal.SIG_DFL):  # Imports can swallow a KeyboardInterrupt.
+        from torch import OutOfMemoryError
+
+        command = import_module(f".{args.command}", __name__)
     try:
-        import_module(f".{args.command}", __name__).run(args)
+        with handling(signal.SIGTERM, signal.default_int_handler):  # So that `kill` also tidies up.
+            command.run(args)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
     except BrokenPipeError:  # The reader has left, as `head` does. Python would try to flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError) as error:
+    except (OSError, OutOfMemoryError, ValueError) as error:
         print(f"rwkv7 {args.command}:", *str(error).split("\n"), file=sys.stderr)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+@contextmanager
+def handling(number: signal.Signals, handler: Any) -> Iterator[None]:
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)

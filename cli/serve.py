@@ -4,8 +4,11 @@ That server reads a folder's config and tokenizer, then asks the class that the 
 `transformers` module, for the model. It gets a folder with no weights, and `ServedModel` for that class.
 """
 
+import atexit
+import gc
 import json
 import os
+import socket
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -36,16 +39,20 @@ class ServedModel:
 
 AutoConfig.register(Rwkv7Config.model_type, Rwkv7Config, exist_ok=True)
 model_manager.transformers.ServedModel = ServedModel  # Importing transformers makes several copies of that module.
+# Older servers list the Hub cache's models instead of the one that they serve.
+model_manager.ModelManager.get_gen_models = lambda self: [{"id": NAME, "object": "model", "created": 0, "owned_by": ""}]
 
 
 def run(args: Namespace) -> None:
     if not is_serve_available():
         raise ValueError("the server's packages are missing: pip install 'transformers[serving]'")
+    # The server would find a busy port or a missing device only after a long start, and say so in many lines.
+    socket.create_server((args.host, args.port), family=socket.AF_INET6 if ":" in args.host else socket.AF_INET).close()
     choose_device(args.device)
     checkpoint = open_checkpoint(args)
-    checkpoint.config.update({"architectures": [ServedModel.__name__], "auto_map": {}})
+    checkpoint.config.architectures = [ServedModel.__name__]
     checkpoint.generation_config.update(allow_custom_entries=True, **prepare_sampling(args))
-    paths = {name: Path(getattr(args, name) or "?").expanduser() for name in ("model", "state", "tokenizer")}
+    paths = {name: Path(path).expanduser() for name in ("model", "state", "tokenizer") if (path := vars(args)[name])}
     arguments = vars(args) | {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
 
     with TemporaryDirectory() as scratch:
@@ -55,4 +62,5 @@ def run(args: Namespace) -> None:
         Path(NAME, "arguments.json").write_text(json.dumps(arguments))
         # The server may load the model in a new process, which imports the main module and so must find this one.
         sys.modules["__main__"] = sys.modules[__name__]
+        atexit.register(gc.unfreeze)  # The server freezes every object, and Triton would report its own as leaks.
         Serve(NAME, host=args.host, port=args.port)

@@ -93,6 +93,7 @@ def test_one_file_of_a_repository(hub):
     with pytest.raises(rwkv7.CheckpointError, match=r"name one, such as owner/repo/small 1\.pth"):
         rwkv7.load("owner/repo")
     assert hub.asked == {"small 1.pth"}
+    assert_holds(rwkv7.load("owner/repo", local_files_only=True)[0], WEIGHTS)
 
 
 @pytest.mark.parametrize("subfolder", ["", "sizes/small"])

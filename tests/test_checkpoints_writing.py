@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -104,6 +105,13 @@ def test_nothing_is_overwritten_unasked(source, tmp_path):
             rwkv7.convert(source, destination)
     assert list(tmp_path.iterdir()) == [source]
     assert source.read_bytes() == before
+
+
+def test_a_disk_without_room_is_refused_before_writing(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing.shutil, "disk_usage", lambda path: SimpleNamespace(free=source.stat().st_size))
+    rwkv7.convert(source, tmp_path / "model")
+    with pytest.raises(rwkv7.CheckpointError, match="GB is free"):
+        rwkv7.convert(source, tmp_path / "wide", dtype=torch.float32)
 
 
 def test_overwriting_replaces_the_model_and_nothing_else(source, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from checkpoint_fixtures import world_checkpoint
 
 import rwkv7
+from rwkv7.cli import main
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,15 @@ def expected(source):
 def ask(client, text, **options):
     options = {"temperature": 0, "max_tokens": 6} | options
     return client.chat.completions.create(model="rwkv7", messages=[{"role": "user", "content": text}], **options)
+
+
+def test_the_model_is_listed(client):
+    assert [model.id for model in client.models.list()] == ["rwkv7"]
+
+
+def test_a_busy_port_is_refused_in_one_line(client, capsys):
+    assert main(["serve", "--port", str(client.base_url.port)]) == 1
+    assert "already in use" in capsys.readouterr().err
 
 
 def test_concurrent_chats(client, expected):
