@@ -1,17 +1,17 @@
 """Runs the fused step under CUDA graphs, for as long as the model stays as it was when they were captured."""
 
-import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from .cache_rwkv7 import LayerState, Rwkv7Cache
+from .cache_rwkv7 import Rwkv7Cache
 from .graphs_rwkv7 import GRAPH_LOCK, Shelf, capture
 from .inputs_rwkv7 import Tokens, is_tracing
-from .inspection_rwkv7 import embedding_table, is_capturable, is_ours, is_plain_linear, signature
-from .prompt_graph_rwkv7 import MAX_ELEMENTS, MAX_ROWS, Blocks, PromptGraph, capacity
+from .inspection_rwkv7 import Snapshot, embedding_table, is_capturable, is_ours, is_plain_linear
+from .prompt_graph_rwkv7 import PromptGraphs
 from .rwkv7_kernels import use_triton
 
 if TYPE_CHECKING:
@@ -20,10 +20,8 @@ if TYPE_CHECKING:
 MAX_STEP_TOKENS = 16  # Longer calls go through the chunked kernels.
 MAX_STEP_ROWS = 1024  # ...and so do multi-token calls with more tokens than this in all.
 MAX_GRAPHS = 16
+_TRAITS = attrgetter("device", "dtype", "requires_grad")
 PROJECTIONS = ("receptance", "key", "value", "output")
-
-# Kept beside the models rather than in them, so that copying or pickling a model never meets a graph.
-_decoders: "weakref.WeakKeyDictionary[nn.Module, Decoder]" = weakref.WeakKeyDictionary()
 
 
 def decoder_for(model: Any, wanted: bool = True) -> "Decoder | None":
@@ -37,21 +35,28 @@ def decoder_for(model: Any, wanted: bool = True) -> "Decoder | None":
     if not wanted or device.type == "meta" or not use_triton(model.config.backend, device):
         return None
     with GRAPH_LOCK:
-        marks = signature(model)
-        if model not in _decoders or _decoders[model].signature != marks:
+        if model._fused is None or not model._fused.snapshot.holds(model):
             release_decoder(model)
-            _decoders[model] = Decoder(model)
-        decoder = _decoders[model]
+            model._fused = Decoder(model)
+        decoder = model._fused
     return decoder if decoder.usable else None
 
 
-def release_decoder(model: nn.Module) -> None:
+def decoder_under(language_model: Any) -> "Decoder | None":
+    """The backbone's decoder, if that and the head are all that calling the language model would run."""
+    plain = is_ours(language_model) and is_capturable(language_model.head)
+    return decoder_for(language_model.base_model) if plain else None
+
+
+def release_decoder(model: Any) -> None:
     """Frees the backbone's graphs, and gives its weights their usual strides back."""
-    if model in _decoders:
-        with GRAPH_LOCK:
-            if (decoder := _decoders.pop(model, None)) is not None:
-                for weight in decoder.column_major:
-                    _restride(weight, torch.Tensor.contiguous)
+    if model._fused is None:
+        return
+    with GRAPH_LOCK:
+        # The decoder goes first, since it would keep each weight's old memory until the last had moved.
+        weights, model._fused = getattr(model._fused, "column_major", []), None
+        for weight in weights:
+            _restride(weight, torch.Tensor.contiguous)
 
 
 def _restride(weight: nn.Parameter, layout: Callable[[Tensor], Tensor]) -> None:
@@ -73,36 +78,41 @@ class Decoder:
 
     def __init__(self, model: Any) -> None:
         self.device = model.ln_out.weight.device
-        self.steps, self.prompts = Shelf(MAX_GRAPHS, self.device), Shelf(MAX_GRAPHS, self.device)
+        self.steps, self.prompts = Shelf(MAX_GRAPHS, self.device), PromptGraphs(model.config, self.device)
         self.column_major = make_column_major(model) if _is_fusable(model) else []
         self.usable = bool(self.column_major)
         if self.usable:
             self.table = embedding_table(model.emb).detach()
             if self.table.device != self.device:
                 self.table = self.table.pin_memory()  # The kernel reads its rows straight from host memory.
-        self.signature = signature(model)
-        # While these are held, no other tensor can turn up at an address that the signature lists.
-        self.addressed = [parameter.detach() for parameter in model.parameters()] if self.usable else []
+        self.snapshot = Snapshot(model)
 
     def new_step(self, model: Any, rows: int, width: int) -> "Step":
         from .rwkv7_step import Step
 
         return Step(model, self.table, rows, width)
 
+    def embed(self, ids: Tensor) -> Tensor:
+        """Calling an offloaded embedding would copy the whole table to the card."""
+        return nn.functional.embedding(ids.to(self.table.device), self.table).to(self.device)
+
     def addresses(self, cache: Rwkv7Cache) -> list[int]:
         """Where the kernels find the cache, which they update in place."""
-        if any(x.requires_grad or not x.is_contiguous() or x.dtype != torch.float32 for x in cache.tensors()):
+        tensors = cache.tensors()
+        if set(map(_TRAITS, tensors)) != {(self.device, torch.float32, False)} or not all(
+            map(Tensor.is_contiguous, tensors)
+        ):
+            if any(x.device != self.device for x in tensors):
+                raise ValueError(f"The cache is not on the model's device: pass cache.to({str(self.device)!r})")
             cache._become(cache._map(lambda x: x.detach().float().clone(memory_format=torch.contiguous_format)))
-        if any(x.device != self.device for x in cache.tensors()):
-            raise ValueError(f"The cache is not on the model's device: pass cache.to({str(self.device)!r})")
-        return [x.data_ptr() for x in cache.tensors()]
+        return list(map(Tensor.data_ptr, cache.tensors()))
 
     def can_step(self, tokens: Tokens, cache: Rwkv7Cache) -> bool:
         short = tokens.real is None and tokens.width <= MAX_STEP_TOKENS and tokens.batch * tokens.width <= MAX_STEP_ROWS
         return tokens.ids is not None and bool(cache) and (tokens.width == 1 or short)
 
     def step(self, model: Any, tokens: Tokens, cache: Rwkv7Cache) -> Tensor:
-        """Advances the cache's states over a few tokens, and returns the backbone's output for them."""
+        """Advances the cache over a few tokens, and returns the backbone's output for them."""
         assert tokens.ids is not None
         rows, width = bucket(tokens.batch), bucket(tokens.width)
 
@@ -113,22 +123,10 @@ class Decoder:
         with self.steps.borrow((rows, width), build) as (step, replay):
             step.load(self.addresses(cache), tokens.ids, None if tokens.real is None else tokens.real[:, 0])
             replay()
+            cache.advance(tokens)
             if tokens.real is not None:
                 return cache.hidden[:, None].to(step.output.dtype, copy=True)
             return step.output[: tokens.batch, : tokens.width].clone()
-
-    def prefill(
-        self, blocks: Blocks, inputs: Tensor, cu_seqlens: Tensor | None, states: list[LayerState]
-    ) -> tuple[Tensor, list[LayerState]]:
-        """`blocks(inputs, cu_seqlens, states)`, from a graph where that is faster."""
-        rows = len(inputs) if cu_seqlens is None else len(cu_seqlens) - 1
-        tokens = capacity(inputs.shape[0] * inputs.shape[1])
-        short = rows <= MAX_ROWS and tokens * inputs.shape[2] <= MAX_ELEMENTS
-        if not short or not inputs.is_cuda or torch.is_autocast_enabled("cuda"):
-            return blocks(inputs, cu_seqlens, states)
-        key = rows, tokens, bool(states)
-        with self.prompts.borrow(key, lambda: PromptGraph(blocks, inputs, rows, tokens, states)) as graph:
-            return graph(inputs, cu_seqlens, states)
 
 
 def _is_fusable(model: Any) -> bool:
@@ -160,7 +158,7 @@ def make_column_major(model: Any) -> list[nn.Parameter]:
     """
     weights = []
     for block in model.blocks:
-        weights += [block.att.w1, block.att.a1, block.att.v1, block.att.g1]
+        weights += block.att.reductions
         if is_plain_linear(block.ffn.value):
             weights.append(block.ffn.value.weight)
     if any(w.is_cuda and w.untyped_storage().nbytes() > w.nbytes for w in weights):

@@ -11,10 +11,10 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
 
 from .cache_rwkv7 import Rwkv7Cache
-from .decoder_rwkv7 import Decoder, bucket, decoder_for
+from .decoder_rwkv7 import Decoder, bucket, decoder_under
 from .graphs_rwkv7 import capture
 from .inputs_rwkv7 import Tokens
-from .inspection_rwkv7 import is_capturable, is_ours, signature
+from .inspection_rwkv7 import Snapshot
 from .processors_rwkv7 import TurnEnd
 from .sampling_rwkv7 import IDLE, RING, Sampling, read_sampling
 
@@ -40,8 +40,8 @@ def decode_on_device(
     """Continues from the prompt's last `logits`. Returns the sequences, or None if this loop cannot serve the call."""
     if cache.tape is not None or any(type(c) not in DEVICE_CRITERIA + HOST_CRITERIA for c in criteria):
         return None
-    decoder = decoder_for(model.base_model)
-    if decoder is None or not is_ours(model) or not is_capturable(model.head) or logits.device != decoder.device:
+    decoder = decoder_under(model)
+    if decoder is None or logits.device != decoder.device:
         return None
     if (sampling := read_sampling(prompt, logits, processors, criteria, config.do_sample)) is None:
         return None
@@ -90,7 +90,7 @@ class Stage:
             with torch.autocast("cuda", enabled=False):
                 sampler.choose(head(step.output[:, 0]))
 
-        self.step, self.sampler = step, sampler
+        self.step, self.sampler, self.head = step, sampler, (head, Snapshot(head))  # The graph reads its weights.
         self.replay = capture(advance, step.ids.device)
 
 
@@ -110,7 +110,7 @@ class Run(ExitStack):
         def build() -> Stage:
             return Stage(self.decoder.new_step(model.base_model, rows, 1), model.head, model.config.vocab_size)
 
-        stage = self.enter_context(self.decoder.steps.borrow((rows, id(model.head), *signature(model.head)), build))
+        stage = self.enter_context(self.decoder.steps.borrow((rows, id(model.head), Snapshot(model.head).marks), build))
         stage.sampler.load(self.sampling)
         return stage
 

@@ -36,7 +36,7 @@ def unread(fingerprint: Tensor, ids: Tensor, real: Tensor) -> Tensor:
     if (opening & ~repeats).any():
         raise ValueError(
             "The prompt starts like the text that the cache has read, then departs from it. generate() advances a "
-            "cache, so pass cache.copy() to reuse one; and join the history's ids to the new ids rather than tokenizing "
-            "the joined text. If all the ids are new, pass an attention_mask that covers the history too."
+            "cache, so pass cache.copy() to reuse one; and join the history's ids to the new ids rather than "
+            "tokenizing the joined text. If all the ids are new, pass an attention_mask that covers the history too"
         )
     return real & ~(history & repeats[:, None])

@@ -12,11 +12,11 @@ from transformers.generation import GenerateDecoderOnlyOutput, StopStringCriteri
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .cache_rwkv7 import Rwkv7Cache
-from .decoder_rwkv7 import release_decoder
+from .decoder_rwkv7 import decoder_under, release_decoder
 from .device_loop_rwkv7 import decode_on_device
 from .fingerprint_rwkv7 import UNKNOWN, unread
 from .graphs_rwkv7 import GRAPH_LOCK
-from .inputs_rwkv7 import EMPTY_PROMPT
+from .inputs_rwkv7 import EMPTY_PROMPT, read_tokens
 from .processors_rwkv7 import PENALTY_DEFAULTS, Rwkv7Penalties, TurnEnd
 
 # transformers 5.24 renamed the argument. Users may give either name on any version.
@@ -233,12 +233,19 @@ class Rwkv7GenerationMixin(GenerationMixin):
             tokens = tokens.where(live, pad)
             ids = torch.cat([ids, tokens[:, None]], dim=1)
             live = live & ~criteria(ids, tuple(records["scores"]) if "scores" in records else None)
+            # The decoder is checked before the wait, while the card is still busy.
+            decoder = decoder_under(self) if cache.tape is None else None
+            chosen, unfinished = torch.stack([tokens, live]).cpu()
             if streamer is not None:
-                streamer.put(tokens.cpu())
-            if not (unfinished := live.cpu()).any():
+                streamer.put(chosen)
+            if not unfinished.any():
                 return ids
             mask = unfinished[:, None] if cache_is_kept else None
-            logits = self(tokens[:, None].to(device), mask, cache=cache, return_dict=True).logits[:, -1]
+            if decoder is None:
+                logits = self(tokens[:, None].to(device), mask, cache=cache, return_dict=True).logits[:, -1]
+            else:
+                fed = read_tokens(chosen[:, None], None, mask, self.config.vocab_size)
+                logits = self.head(decoder.step(self.base_model, fed, cache)[:, 0])
 
 
 @functools.lru_cache(8)

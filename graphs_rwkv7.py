@@ -27,11 +27,26 @@ def _take_turn(stream: torch.cuda.Stream) -> None:
     _latest_stream[stream.device] = stream
 
 
-def capture(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """Returns a function that repeats `work`. It runs `work` once now, to compile it, so that run must be harmless."""
+class Graph:
+    """Calling it replays it on the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.graph, self.device = torch.cuda.CUDAGraph(), device
+
+    def __call__(self) -> None:
+        with GRAPH_LOCK:
+            _take_turn(torch.cuda.current_stream(self.device))
+            self.graph.replay()
+
+
+def capture(work: Callable[[], object], device: torch.device, sharing: Any = None) -> Callable[[], object]:
+    """Returns a function that repeats `work`. It runs `work` once now, to compile it, so that run must be harmless.
+
+    A graph that is `sharing` an earlier one's memory may overwrite that one's results, and the reverse.
+    """
     if device.type != "cuda":  # Triton's interpreter
         return work
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    replay, stream = Graph(device), _capture_stream(device)
     with GRAPH_LOCK, torch.cuda.device(device):
         _take_turn(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -39,20 +54,14 @@ def capture(work: Callable[[], object], device: torch.device) -> Callable[[], ob
             work()
             collecting = gc.isenabled()
             gc.disable()  # Freeing an old graph would abort this capture.
-            graph.capture_begin(capture_error_mode="thread_local")
+            replay.graph.capture_begin(sharing and sharing.graph.pool(), capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 if collecting:
                     gc.enable()
-                graph.capture_end()
+                replay.graph.capture_end()
         _take_turn(torch.cuda.current_stream())
-
-    def replay() -> None:
-        with GRAPH_LOCK:
-            _take_turn(torch.cuda.current_stream(device))
-            graph.replay()
-
     return replay
 
 

@@ -79,7 +79,7 @@ def read_tokens(
     if input_ids is not None:
         # On a GPU, a bad id would trip an assertion that ends the process's use of the card.
         ids = input_ids.to("cpu", copy=True)
-        low, high = (int(bound) for bound in (ids if real is None else ids * real).aminmax())
+        low, high = map(int, (ids if real is None else ids * real).aminmax())
         if low < 0 or high >= vocab_size:
             raise ValueError(f"Token id {low if low < 0 else high} is outside the vocabulary, 0 to {vocab_size - 1}")
     return Tokens(values, ids, real, starts)
@@ -146,6 +146,6 @@ class Packing:
         always the one to continue from, however the batch is padded.
         """
         if self.cu_seqlens is None:
-            return hidden[:, -last:]
+            return hidden[:, -last:] if last else hidden
         rows = hidden[0, self.source[:, -last:].to(hidden.device)]
         return rows.where(self.begun[:, -last:, None].to(hidden.device), 0 if before is None else before[:, None])

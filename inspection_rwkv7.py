@@ -1,32 +1,53 @@
 """What the fused step may assume about a model that hooks, adapters and optimizers are free to change at any time."""
 
+from collections.abc import Iterable
+from itertools import chain, repeat
+from operator import contains
+
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling", "training")
+GLOBAL_HOOKS = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
 
 
-def signature(model: nn.Module) -> list:
-    """Differs whenever a captured graph may no longer do what the modules would. Runs before every replay."""
-    marks: list = [len(torch_module._global_forward_hooks), len(torch_module._global_forward_pre_hooks)]
-    modules: list = [model]
-    for module in modules:
-        if module is None:
-            continue
-        own = module.__dict__
-        marks += (type(module), len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]), "forward" in own)
-        if children := own["_modules"]:
-            modules += children.values()
-            if "base_layer" in children:
-                marks.append(repr([own.get(name) for name in ADAPTER_SWITCHES]))
-        marks += [p.data_ptr() if type(p) is nn.Parameter else id(p) for p in own["_parameters"].values()]
-    return marks
+class Snapshot:
+    """A module tree as it was. `holds` runs before every replay, so its loops are all inside builtins."""
+
+    def __init__(self, root: nn.Module) -> None:
+        everything = list(root.modules())
+        self.modules = everything[1:]  # Not the root, which holds this in turn.
+        self.adapters = [vars(module) for module in everything if "base_layer" in module._modules]
+        self.members = [members for module in everything for members in (module._modules, module._parameters)]
+        self.hooks = [hooks for module in everything for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        self.parameters = [parameter for parameter in root.parameters() if type(parameter) is nn.Parameter]
+        # While these are held, nothing else can turn up with their identity or at their address.
+        self.held = list(_values(self.members)), [parameter.data for parameter in self.parameters]
+        self.marks = self._marks(root)
+
+    def _marks(self, root: nn.Module) -> tuple:
+        modules = [root, *self.modules]
+        return (
+            list(map(id, _values(self.members))),
+            list(map(type, modules)),
+            list(map(len, chain(self.hooks, GLOBAL_HOOKS))),
+            list(map(contains, map(vars, modules), repeat("forward"))),
+            list(map(Tensor.data_ptr, self.parameters)),
+            repr([adapter.get(name) for adapter in self.adapters for name in ADAPTER_SWITCHES]),
+        )
+
+    def holds(self, root: nn.Module) -> bool:
+        """Whether a graph captured back then still does what the modules would."""
+        return self._marks(root) == self.marks
+
+
+def _values(dictionaries: list) -> Iterable:
+    return chain.from_iterable(map(dict.values, dictionaries))
 
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward`, on the parameters it holds, and nothing else."""
-    hooks = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
-    if any(hooks) or module._forward_hooks or module._forward_pre_hooks:
+    if any(GLOBAL_HOOKS) or module._forward_hooks or module._forward_pre_hooks:
         return False
     # With a device map, accelerate wraps `forward` to move the inputs. Offloaded parameters show as meta tensors.
     wrapped_by = type(getattr(module, "_hf_hook", None)).__name__

@@ -1,5 +1,6 @@
 """RWKV-7: its layers, the backbone, and the heads for language modelling and classification."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,13 +19,13 @@ from transformers.utils import can_return_tuple
 
 from .cache_rwkv7 import ROLLBACK_WINDOW, LayerState, Rwkv7Cache
 from .configuration_rwkv7 import Rwkv7Config
-from .decoder_rwkv7 import decoder_for, release_decoder
+from .decoder_rwkv7 import Decoder, decoder_for, release_decoder
 from .generation_rwkv7 import CACHE_NAME, Rwkv7GenerationMixin
 from .initialization_rwkv7 import channel_mix_values, orthogonal, time_mix_values
 from .inputs_rwkv7 import Packing, Tokens, is_tracing, read_tokens
 from .loss_rwkv7 import causal_lm_loss
 from .rwkv7_kernels import rwkv7
-from .rwkv7_mixing import expand, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
+from .rwkv7_mixing import expand, low_rank_gates, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
 
 PIECE_TOKENS = 8192  # Without gradients, longer input is read in pieces, so memory does not grow with its length.
 
@@ -94,12 +95,18 @@ class Rwkv7TimeMix(nn.Module):
         return self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
 
     @property
+    def reductions(self) -> tuple[Tensor, ...]:
+        return self.w1, self.a1, self.v1, self.g1
+
+    @property
     def expansions(self) -> tuple[Tensor, ...]:
         return self.w2, self.a2, self.v2, self.g2
 
-    def low_rank_gates(self, xv: Tensor, xw: Tensor, xa: Tensor, xg: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def low_rank_gates(self, xv: Tensor, xw: Tensor, xa: Tensor, xg: Tensor) -> Sequence[Tensor]:
         """The decay, the learning rate and the value mix, each before its bias and sigmoid, and the output gate."""
-        backend = self.config.backend
+        backend, inputs = self.config.backend, (xw, xa, xv, xg)
+        if fused := low_rank_gates(inputs, self.reductions, self.expansions, backend):
+            return fused
         return (
             expand(torch.tanh(xw @ self.w1), self.w2, backend),
             expand(xa @ self.a1, self.a2, backend),
@@ -239,9 +246,10 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
         self.emb = nn.Embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Rwkv7Block(config, layer) for layer in range(config.num_hidden_layers))
         self.ln_out = Rwkv7LayerNorm(config)
+        self._fused: Decoder | None = None
         self.post_init()
 
-    # Decoding re-strides some weights in place. Whatever trains, saves or moves them finds them as they were.
+    # Decoding re-strides some weights in place. Whatever trains, saves, copies or moves them finds them as they were.
 
     def train(self, mode: bool = True) -> "Rwkv7Model":
         if mode:
@@ -251,6 +259,10 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         release_decoder(self)
         return super().state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        release_decoder(self)
+        return super().__getstate__()
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Rwkv7Model":
         release_decoder(self)
@@ -282,6 +294,8 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
             output_hidden_states = self.config.output_hidden_states
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
+        # This comes before the ids are read, which waits for the card.
+        decoder = decoder_for(self, wanted=(use_cache or cache is not None) and not output_hidden_states)
         boundaries = {name: kwargs.get(name) for name in ("cu_seq_lens_q", "seq_idx")}
         if cache is None or not is_tracing():
             boundaries["position_ids"] = position_ids
@@ -297,54 +311,59 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
 
         if output_hidden_states:
             layers: list[Tensor] = []
-            hidden = self._read(tokens, cache, 0, layers)
-            hidden, hidden_states = hidden[:, -last_columns:], (*layers, hidden)
+            hidden = self._read(tokens, cache, None, 0, layers)
+            hidden, hidden_states = hidden[:, -last_columns:] if last_columns else hidden, (*layers, hidden)
         else:
-            hidden, hidden_states = self._read_in_pieces(tokens, cache, last_columns), None
+            hidden, hidden_states = self._read_in_pieces(tokens, cache, decoder, last_columns), None
         return BaseModelOutputWithPast(last_hidden_state=hidden, hidden_states=hidden_states, **{CACHE_NAME: cache})
 
-    def _read_in_pieces(self, tokens: Tokens, cache: Rwkv7Cache | None, last_columns: int) -> Tensor:
+    def _read_in_pieces(
+        self, tokens: Tokens, cache: Rwkv7Cache | None, decoder: Decoder | None, last_columns: int
+    ) -> Tensor:
         if torch.is_grad_enabled() or tokens.starts is not None or is_tracing():
-            return self._read(tokens, cache, last_columns)
+            return self._read(tokens, cache, decoder, last_columns)
         cuts = {*range(0, tokens.width, max(PIECE_TOKENS // tokens.batch // 64, 1) * 64), tokens.width}
         if cache is not None and cache.tape is not None and tokens.width >= 2 * ROLLBACK_WINDOW:
             cuts.add(tokens.width - ROLLBACK_WINDOW)
         if len(cuts) == 2:
-            return self._read(tokens, cache, last_columns)
+            return self._read(tokens, cache, decoder, last_columns)
 
         cache = Rwkv7Cache() if cache is None else cache
         first_wanted = tokens.width - (last_columns or tokens.width)
         outputs = []
         for start, stop in pairwise(sorted(cuts)):
-            hidden = self._read(tokens.columns(start, stop), cache, max(stop - first_wanted, 1))
+            hidden = self._read(tokens.columns(start, stop), cache, decoder, max(stop - first_wanted, 1))
             if stop > first_wanted:
                 outputs.append(hidden)
         return torch.cat(outputs, dim=1)
 
     def _read(
-        self, tokens: Tokens, cache: Rwkv7Cache | None, last_columns: int = 1, layers: list[Tensor] | None = None
+        self,
+        tokens: Tokens,
+        cache: Rwkv7Cache | None,
+        decoder: Decoder | None,
+        last_columns: int,
+        layers: list[Tensor] | None = None,
     ) -> Tensor:
         """Advances `cache` over `tokens` and returns the last columns of the output. Fills `layers` with their inputs."""
         if cache is not None and cache.tape is not None:
-            cache.tape.mark(cache, self._read)
-        decoder = decoder_for(self, wanted=cache is not None and layers is None)
+            cache.tape.mark(cache, lambda tokens, cache: self._read(tokens, cache, decoder_for(self), 1))
         if cache is not None and decoder is not None and decoder.can_step(tokens, cache):
-            hidden = decoder.step(self, tokens, cache)
-            cache.advance(tokens)
-            return hidden[:, -last_columns:]
+            return decoder.step(self, tokens, cache)[:, -last_columns:]
 
         packing, dtype = Packing(tokens, tokens.values.device), self.ln_out.weight.dtype
         hidden = packing.pack(tokens.values)
-        hidden = self.emb(hidden) if hidden.ndim == 2 else hidden
+        if hidden.ndim == 2:
+            hidden = self.emb(hidden) if decoder is None else decoder.embed(hidden)
         states = None if cache is None else cache.states
         if states is not None and decoder is not None:
-            hidden, states = decoder.prefill(self._run_blocks, hidden, packing.cu_seqlens, states)
+            hidden, states = decoder.prompts.run(self._run_blocks, hidden, packing.cu_seqlens, states)
         else:
             hidden, states = self._run_blocks(hidden, packing.cu_seqlens, states, layers)
         if layers is not None:
             layers[:] = [packing.unpack(layer).to(dtype) for layer in layers]
 
-        if packing.cu_seqlens is None:
+        if packing.cu_seqlens is None and last_columns:
             hidden = hidden[:, -last_columns:]
         hidden = packing.unpack(self.ln_out(hidden), cache.hidden if cache else None, last_columns)
         if cache is not None:

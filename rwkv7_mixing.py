@@ -56,6 +56,23 @@ def norm_shift_mix(
     return hidden, blends, last
 
 
+def low_rank_gates(
+    inputs: Sequence[Tensor], reductions: Sequence[Tensor], expansions: Sequence[Tensor], backend: str
+) -> list[Tensor] | None:
+    """The four gates in two launches; or None with gradients, or where cuBLAS is the better choice."""
+    x = inputs[0]
+    if torch.is_grad_enabled() or not _fuses(backend, x) or x.dtype != reductions[0].dtype or x.numel() >= 2**31:
+        return None
+    from .rwkv7_step_settings import prompt_low_rank
+    from .rwkv7_triton_matmul import expand_gates, gate_products, project
+
+    if (launches := prompt_low_rank(x.dtype, x.device)) is None:
+        return None
+    with torch.cuda.device_of(x):
+        reduced = project(gate_products([x.flatten(0, -2) for x in inputs], reductions), launches[0])
+        return [gate.view(x.shape) for gate in expand_gates(reduced, expansions, launches[1])]
+
+
 def expand(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     """`x @ weight`, the second half of a low-rank gate."""
     return Product.apply(x, weight.to(x.dtype)) if torch.is_grad_enabled() and _fuses(backend, x) else x @ weight

@@ -1,5 +1,6 @@
 """The fused decode step: the order of its launches, and the buffers that a graph of them reads and writes."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from .inspection_rwkv7 import is_plain_linear
 from .rwkv7_step_settings import Launch, plan
-from .rwkv7_triton_step import IDENTITY, SIGMOID, SQUARED_RELU, TANH, Batch, embed
-from .rwkv7_triton_step_batched import FP16_SQUARE_SCALE, norm_shift_mix, project
+from .rwkv7_triton_matmul import FP16_SQUARE_SCALE, expand_gates, gate_products, project
+from .rwkv7_triton_step import IDENTITY, SQUARED_RELU, Batch, embed
+from .rwkv7_triton_step_shift import norm_shift_mix
 from .rwkv7_triton_step_single import (
     Mixing,
     add_parts,
@@ -29,33 +31,29 @@ class Step:
     def __init__(self, model: Any, table: Tensor, rows: int, width: int) -> None:
         self.table, self.blocks, self.ln_out = table, model.blocks, model.ln_out
         like, channels = model.ln_out.weight, table.shape[1]
-        # All inputs share a buffer, so that loading them is one copy.
-        self.sizes = [3 * len(self.blocks) + 1, rows, 1, rows * width]
-        self.sizes = [size + size % 2 for size in self.sizes]
-        self.inputs = torch.zeros(sum(self.sizes), dtype=torch.long, device=like.device)
-        self.batch, self.ids = self._views(self.inputs, rows, width)
-        self.slots = self.batch.slots.fill_(IDLE)
-        self.batch.tokens.fill_(1)
+        # The inputs are parts of one buffer, so that loading them is one copy. Each part starts on 16 bytes.
+        sizes = 3 * len(self.blocks) + 1, rows, 1, rows * width
+        starts = [0, *accumulate(size + size % 2 for size in sizes)]
+        self.parts = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        self.inputs = torch.zeros(starts[-1], dtype=torch.long, device=like.device)
+        addresses, slots, tokens, ids = (self.inputs[part] for part in self.parts)
+        self.slots, self.ids = slots.fill_(IDLE), ids.view(rows, width)
+        self.batch = Batch(addresses, slots, tokens.fill_(1))
         self.output = like.new_empty(rows, width, channels)
 
         projections = [p for block in self.blocks for p in _projections(block)]
         self.single = rows * width == 1 and all(map(is_plain_linear, projections))
         self.plan = plan(model.config, rows * width, self.single, like.dtype, like.device)
 
-    def _views(self, inputs: Tensor, rows: int, width: int) -> tuple[Batch, Tensor]:
-        addresses, slots, tokens, ids = inputs.split(self.sizes)
-        return Batch(addresses, slots[:rows], tokens), ids[: rows * width].view(rows, width)
-
     def load(self, addresses: list[int], ids: Tensor, real: Tensor | None) -> None:
         """Points the step at a cache, and gives it `ids` from the host. Rows that are not `real` stay idle."""
         rows, width = ids.shape
-        inputs = torch.zeros(len(self.inputs), dtype=torch.long, device="cpu", pin_memory=self.inputs.is_cuda)
-        batch, padded_ids = self._views(inputs, *self.ids.shape)
-        slots = torch.arange(rows, device="cpu")
-        batch.addresses.numpy()[: len(addresses)] = addresses
-        batch.slots.fill_(IDLE)[:rows] = slots if real is None else slots.where(real, IDLE)
-        batch.tokens.fill_(width)
-        padded_ids[:rows, :width] = ids if real is None else ids * real[:, None]
+        inputs = torch.zeros(len(self.inputs), dtype=torch.long, device="cpu")
+        pointers, slots, tokens, padded_ids = (inputs.numpy()[part] for part in self.parts)
+        live = slice(rows) if real is None else real.nonzero()[:, 0].numpy()
+        pointers[:], slots[:], tokens[:] = addresses, IDLE, width
+        slots[live] = range(rows) if real is None else live
+        padded_ids.reshape(self.ids.shape)[live, :width] = ids.numpy()[live]
         self.inputs.copy_(inputs, non_blocking=True)
 
     def take_over(self, other: "Step", places: Tensor) -> None:
@@ -119,8 +117,7 @@ class Step:
                 return [r, k, v, *att.low_rank_gates(*blends[2:])]
             gates = project(_low_rank_in(att, blends), plan.low_rank_in)
         assert plan.low_rank_out is not None
-        products = [(gate, weight.t(), LINEAR) for gate, weight in zip(gates, att.expansions, strict=True)]
-        return [r, k, v, *project(products, plan.low_rank_out)]
+        return [r, k, v, *expand_gates(gates, att.expansions, plan.low_rank_out)]
 
     def _feed_forward(self, ffn: Any, x: Tensor) -> Tensor:
         key, value = _fused(self.plan.key, ffn.key, ffn.value), self.plan.value
@@ -148,9 +145,4 @@ def _rkv(att: Any, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor, int
 
 def _low_rank_in(att: Any, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor, int]]:
     xv, xw, xa, xg = inputs[2:]
-    return [
-        (xw, att.w1.t(), TANH.value),
-        (xa, att.a1.t(), LINEAR),
-        (xv, att.v1.t(), LINEAR),
-        (xg, att.g1.t(), SIGMOID.value),
-    ]
+    return gate_products((xw, xa, xv, xg), att.reductions)

@@ -3,6 +3,7 @@
 The rules come from `benchmarks/sweep.py` on an H100. Other cards get them scaled by processors and shared memory.
 """
 
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -44,13 +45,24 @@ class Card(NamedTuple):
         card = torch.cuda.get_device_properties(device)
         return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether `tl.dot` gets tensor cores at full precision."""
+        return self.capability >= 80 and dtype != torch.float32
+
+
+def prompt_low_rank(dtype: torch.dtype, device: torch.device) -> tuple[Launch, Launch] | None:
+    """The two low-rank products of a prompt. One tiling serves every length, so that a new length compiles nothing."""
+    if not Card.of(device).multiplies(dtype):
+        return None
+    return Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3)
+
 
 def plan(config: Any, tokens: int, single: bool, dtype: torch.dtype, device: torch.device) -> Plan:
     card, width = Card.of(device), config.hidden_size
     mix = Launch(_power_of_two(width / 128, 4, 16))
     if single:
         launches = _one_token(config, mix, card)
-    elif card.capability < 80 or dtype == torch.float32:  # tl.dot would not use tensor cores.
+    elif not card.multiplies(dtype):
         launches = Plan(mix, Launch(2))
     else:
         launches = _several_tokens(config, tokens, mix, card)
@@ -64,16 +76,20 @@ def _power_of_two(at_least: float, low: int, high: int) -> int:
 
 
 def _one_token(config: Any, mix: Launch, card: Card) -> Plan:
-    """Each product runs as one wave of up to two programs a processor, on tiles of up to 32 KB."""
+    """Each product is one wave of programs: two a processor, or one where a tile fills its registers."""
     width = config.hidden_size
-    rows = 8 if width <= 2048 else 2
+    ranks = [getattr(config, f"{name}_low_rank_dim") for name in ("decay", "a", "v", "gate")]
+    warps, programs = _power_of_two(width / 256, 4, 16), card.processors * (2 if width <= 2048 else 1)
 
-    def gemv(outputs: float) -> Launch:
-        tiles = _power_of_two(outputs / rows / (2 * card.processors), 1, 64)
-        return Launch(4 if width <= 1024 else 8, rows, tiles=tiles)
+    def gemv(*sizes: int) -> Launch:
+        tiles = next(n for n in count(1) if sum(-(-size // (8 * n)) for size in sizes) <= max(programs, len(sizes)))
+        small = width <= 1024 and tiles == 2  # The weights all fit in registers before the input arrives.
+        return Launch(warps, 16) if small else Launch(warps, 8, tiles=tiles)
 
-    rkv, output, key = gemv(3.25 * width), gemv(width), gemv(config.intermediate_size)
-    return Plan(mix, Launch(8 if width <= 2048 else 16), rkv, output=output, key=key, value=Launch(8, 32))
+    output = Launch(min(warps, 8), 8 if 1024 < width <= 2048 else 4)
+    rkv, key = gemv(width, width, width, *ranks), gemv(config.intermediate_size)
+    value = Launch(4, 16) if width <= 1024 else Launch(8, 32 if width <= 2048 else 16)
+    return Plan(mix, Launch(4 if width <= 1024 else 8), rkv, output=output, key=key, value=value)
 
 
 def _several_tokens(config: Any, tokens: int, mix: Launch, card: Card) -> Plan:
@@ -88,7 +104,7 @@ def _several_tokens(config: Any, tokens: int, mix: Launch, card: Card) -> Plan:
 
         if programs() > card.processors and block_m == 128:
             block_n = 128
-        parts = _power_of_two(min(card.processors / programs() / 2, split / 512), 1, 4)
+        parts = max(int(min(card.processors / programs(), split / 384, 4)), 1)
         while programs() * parts <= card.processors / 2 and block_m > 16:
             block_m //= 2
         memory = card.shared_memory * (0.85 if programs() * parts <= card.processors else 0.47)

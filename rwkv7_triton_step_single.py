@@ -93,7 +93,14 @@ def _gemv_kernel(
     weight, out, size = pick(weights, group), pick(outs, group), pick(SIZES, group)
     first, channels = block * ROWS * TILES, tl.arange(0, triton.next_power_of_2(WIDTH))
     rows, mask = first + tl.arange(0, ROWS), channels < WIDTH
+    SPAN: tl.constexpr = triton.next_power_of_2(ROWS * TILES)
+    outputs = first + tl.arange(0, SPAN)
+    ours = outputs < tl.minimum(size, first + ROWS * TILES)
     tile = _load_rows(weight, rows, rows < size, WIDTH)
+    # Where a program's value rows are few, fetching them all now beats waiting later for the active ones.
+    DENSE: tl.constexpr = TILES == 1 and WIDTH <= 1024
+    if value is not None and DENSE:
+        values = _load_rows(value, outputs, ours, WIDTH)
     if len(norm) > 0:
         scale, bias = load_affine(norm, channels, mask)
         before, mixer = load(shift + channels, mask), load(pick(mixers, group) + channels, mask)
@@ -106,22 +113,25 @@ def _gemv_kernel(
         tl.store(kept, x, only_if((slot >= 0) & (tl.program_id(0) == 0), mask))
         x += (before - x) * mixer
 
-    ys = tl.zeros((TILES, ROWS), tl.float32)
+    ys = tl.zeros((SPAN // ROWS, ROWS), tl.float32)
     for step in tl.range(TILES, num_stages=1):
         rows += ROWS
         following = _load_rows(weight, rows, only_if(step + 1 < TILES, rows < size), WIDTH)
         y = tl.sum(tile.to(tl.float32) * x[None, :], 1)
-        ys = tl.where(tl.arange(0, TILES)[:, None] == step, y[None, :], ys)
+        ys = tl.where(tl.arange(0, SPAN // ROWS)[:, None] == step, y[None, :], ys)
         tile = following
-    y, outputs = tl.reshape(ys, ROWS * TILES), first + tl.arange(0, ROWS * TILES)
+    y = tl.reshape(ys, SPAN)
 
     if len(norm) == 0:
-        tl.store(out + outputs, load(out + outputs, outputs < size) + y, outputs < size)
+        tl.store(out + outputs, load(out + outputs, ours) + y, ours)
     elif value is None:
-        tl.store(out + outputs, activate(y, pick(ACTIVATIONS, group)), outputs < size)
+        tl.store(out + outputs, activate(y, pick(ACTIVATIONS, group)), ours)
     else:
-        activations = tl.where(outputs < size, activate(y, SQUARED_RELU), 0.0)
-        part = _sum_active_rows(value + first * WIDTH, activations, WIDTH, ROWS)
+        activations = tl.where(ours, activate(y, SQUARED_RELU), 0.0)
+        if DENSE:
+            part = tl.sum(values.to(tl.float32) * activations[:, None], 0)
+        else:
+            part = _sum_active_rows(value + first * WIDTH, activations, WIDTH, ROWS)
         tl.store(out + block * WIDTH + channels, part, mask)
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import decoder_of, error, random_ids, random_model, read
+from helpers import decoder_of, error, random_ids, random_model, read, state_error
 
 from rwkv7 import decoder_rwkv7, device_loop_rwkv7
 
@@ -101,6 +101,16 @@ def test_threads_that_start_together_match_serial_runs(own_streams):
     assert all(torch.equal(result, generate(model, ids).cpu()) for result, ids in zip(results, prompts, strict=True))
 
 
+def test_prompt_graphs_that_share_memory_give_the_eager_results(monkeypatch):
+    model = random_model("cuda", torch.bfloat16, **WIDE)
+    prompts = [random_ids(model, *shape) for shape in [(1, 32), (2, 256), (1, 128), (1, 1024)]]
+    results = [read(model, ids) for ids in prompts * 2]
+    monkeypatch.setattr(decoder_of(model).prompts, "max_tokens", 0)
+    for ids, (logits, cache) in zip(prompts * 2, results, strict=True):
+        expected, final = read(model, ids)
+        assert max(error(logits, expected), state_error(cache, final)) < 1e-6
+
+
 def test_a_streamer_may_call_the_model():
     model = random_model("cuda", torch.bfloat16)
     ids, other = random_ids(model, 2, 9).split(1)
@@ -129,7 +139,10 @@ def test_a_device_map_with_a_part_on_the_cpu(tmp_path, on_cpu):
     split = type(model).from_pretrained(tmp_path, device_map=dict.fromkeys(parts, 0) | {on_cpu: "cpu"})
     ids = random_ids(model, 2, 9)
     assert torch.equal(generate(split, ids, eos_token_id=None), generate(model, ids))
-    assert (decoder_of(split) is not None) == (on_cpu == "rwkv7.emb")
+    decoder = decoder_of(split)
+    assert (decoder is not None) == (on_cpu == "rwkv7.emb")
+    generate(split, ids)
+    assert decoder_of(split) is decoder
 
 
 def test_a_cache_on_another_device_is_refused():

@@ -1,7 +1,6 @@
 """The fused decode step against the modules: in Triton's interpreter without a GPU, and under graphs with one."""
 
 import copy
-import gc
 import weakref
 
 import pytest
@@ -50,6 +49,13 @@ def step_error(model, batch=1, width=1, **options):
 )
 def test_the_step_matches_the_modules(device, dtype, shape, steps):
     assert step_error(random_model(device, dtype, backend="triton"), *shape) < TOLERANCE[dtype]
+    assert steps
+
+
+@pytest.mark.parametrize("units", [128, 600])
+def test_one_token_with_few_and_with_many_ffn_units_a_program(device, units, steps):
+    units *= 16 if device == "cuda" else 1
+    assert step_error(random_model(device, backend="triton", hidden_size=64, intermediate_size=units)) < 2e-5
     assert steps
 
 
@@ -148,10 +154,15 @@ def test_hooks_fire_at_every_step(device, name):
 def test_decoding_leaves_the_weights_as_users_expect_them(device):
     model = random_model(device, backend="triton", **SMALL)
     before = {name: x.clone() for name, x in model.state_dict().items()}
-    for restore in (model.state_dict, model.train, lambda: model(random_ids(model, 1, 2))):
+    for restore in (
+        model.state_dict,
+        model.train,
+        lambda: copy.deepcopy(model),
+        lambda: model(random_ids(model, 1, 2)),
+    ):
         model.eval().generate(random_ids(model, 1, 2), max_new_tokens=1)
         assert not model.rwkv7.blocks[0].ffn.value.weight.is_contiguous()
-        assert all(torch.equal(x, before[name]) for name, x in copy.deepcopy(model).state_dict().items())
+        assert all(torch.equal(x, before[name]) for name, x in model.named_parameters())
         restore()
         assert all(x.is_contiguous() and torch.equal(x, before[name]) for name, x in model.named_parameters())
 
@@ -164,7 +175,6 @@ def test_graphs_are_bounded_and_freed_with_the_model(device, monkeypatch):
     decoder = weakref.ref(decoder_of(model))
     assert len(decoder().steps.idle) == 2
     del model
-    gc.collect()
     assert decoder() is None
 
 
@@ -188,6 +198,8 @@ def test_the_kernels_compile_and_fit_the_card(capability):
     dtype = torch.float16 if capability == 75 else torch.bfloat16
     shapes = [(1, 1), (8, 1), (128, 1), (1, 4)]
     kernels = compile_ahead(capability, launch_steps, 2048, (96, 96, 64, 256), dtype, shapes)
-    assert {"_gemv_kernel", "_add_parts_kernel", "_wkv_kernel", "_choose_kernel"} <= {kernel.name for kernel in kernels}
+    assert {"_gemv_kernel", "_add_parts_kernel", "_mix_kernel", "_wkv_kernel", "_choose_kernel"} <= {
+        kernel.name for kernel in kernels
+    }
     assert [k.name for k in kernels if k.shared > SHARED_MEMORY[capability] or k.spills > 128] == []
     assert any("griddepcontrol" in kernel.asm["ptx"] for kernel in kernels) == (capability >= 90)

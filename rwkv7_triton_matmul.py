@@ -1,118 +1,18 @@
-"""The decode kernels for several tokens: the norm and token shift, and thin matrix products on tensor cores."""
+"""Several thin matrix products in one launch, on tensor cores, each with its own activation."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .rwkv7_step_settings import Launch
-from .rwkv7_triton_math import load, standardize, tl, triton
-from .rwkv7_triton_step import (
-    SQUARED_RELU,
-    Batch,
-    activate,
-    cached,
-    find_group,
-    load_affine,
-    norm_weights,
-    only_if,
-    options,
-    pick,
-    wait,
-)
+from .rwkv7_triton_math import tl, triton
+from .rwkv7_triton_step import IDENTITY, SIGMOID, SQUARED_RELU, TANH, activate, find_group, options, pick, wait
 
 AHEAD = tl.constexpr(512)  # input channels of weights that are fetched while the kernel before still runs
 LINE = tl.constexpr(64)  # 16-bit weights in a cache line
 FP16_MAX = tl.constexpr(65504.0)
 FP16_SQUARE_SCALE = 256.0  # fp16 holds the squared ReLU divided by this, so it has room for inputs up to 4,094.
-
-
-@triton.jit
-def _residual(
-    hidden: tl.tensor, updates: tl.tensor, cells: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr
-) -> tl.tensor:
-    x = load(hidden + cells, mask)
-    for part in tl.static_range(PARTS):
-        x += load(updates + part * stride + cells, mask)
-    return x
-
-
-@triton.jit(do_not_specialize=["index"])
-def _mix_kernel(
-    batch: tl.tuple,
-    index: tl.tensor,
-    hidden: tl.tensor,
-    updates: tl.tensor,
-    norm: tl.tuple,
-    mixers: tl.tuple,
-    summed: tl.tensor,
-    out: tl.tensor,
-    PARTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    EPS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    token, channels = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
-    row, column = token // COLUMNS, token % COLUMNS
-    mask, cells, stride = channels < WIDTH, token * WIDTH + channels, tl.num_programs(0) * WIDTH
-    weight, bias = load_affine(norm, channels, mask)
-    blends = [load(mixer + channels, mask) for mixer in mixers]
-    slot = tl.load(batch.slots + row)
-    # A row's first program alone touches its shift state.
-    kept, keeps = cached(batch.addresses, index, slot, WIDTH) + channels, only_if((slot >= 0) & (column == 0), mask)
-    before = load(kept, keeps)
-    wait(PDL)
-
-    x = _residual(hidden, updates, cells, mask, stride, PARTS)
-    tl.store(summed + cells, x, mask)
-    x = standardize(x, mask, WIDTH, EPS) * weight + bias
-    last = x
-    if COLUMNS > 1:
-        # The token before this one; or, for the first token, the last.
-        other = row * COLUMNS + tl.where(column == 0, tl.load(batch.tokens).to(tl.int32), column) - 1
-        last = _residual(hidden, updates, other * WIDTH + channels, mask, stride, PARTS)
-        last = standardize(last, mask, WIDTH, EPS) * weight + bias
-        before = tl.where(column == 0, before, last)
-    tl.store(kept, last, keeps)
-    for i in tl.static_range(len(mixers)):
-        tl.store(out + i * stride + cells, x + (before - x) * blends[i], mask)
-    if len(mixers) == 0:
-        tl.store(out + cells, x, mask)
-
-
-def norm_shift_mix(
-    batch: Batch,
-    index: int,
-    hidden: Tensor,
-    updates: Tensor | None,
-    norm: nn.LayerNorm,
-    mixers: Sequence[Tensor],
-    launch: Launch,
-    out: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Adds `updates [parts, tokens, width]` to the residual. Returns it, and a blend for each mixer or else its norm.
-
-    The last token's norm goes to the cache's tensor number `index`.
-    """
-    summed, width = torch.empty_like(hidden, dtype=torch.float32), hidden.shape[1]
-    out = norm.weight.new_empty(len(mixers), *hidden.shape) if out is None else out
-    _mix_kernel[(len(hidden),)](
-        batch,
-        index,
-        hidden,
-        updates,
-        norm_weights(norm),
-        tuple(mixers),
-        summed,
-        out,
-        PARTS=0 if updates is None else len(updates),
-        WIDTH=width,
-        COLUMNS=len(hidden) // len(batch.slots),
-        EPS=norm.eps,
-        **options(launch),
-    )
-    return summed, out
 
 
 @triton.jit
@@ -207,3 +107,14 @@ def project(
         **options(launch),
     )
     return list(outs)
+
+
+def gate_products(inputs: Sequence[Tensor], reductions: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, int]]:
+    """The first halves of the decay, learning-rate, value and output gates, as `project` takes them."""
+    codes = TANH, IDENTITY, IDENTITY, SIGMOID
+    return [(x, weight.t(), code.value) for x, weight, code in zip(inputs, reductions, codes, strict=True)]
+
+
+def expand_gates(gates: Sequence[Tensor], expansions: Sequence[Tensor], launch: Launch) -> list[Tensor]:
+    """Their second halves."""
+    return project([(x, weight.t(), IDENTITY.value) for x, weight in zip(gates, expansions, strict=True)], launch)
