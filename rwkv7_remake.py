@@ -68,16 +68,10 @@ class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        offer(ctx, 1, lambda ctx: [_product(*ctx.saved_tensors)])
-        return _product(x, weight)
+        offer(ctx, 1, lambda ctx: [torch.matmul(*ctx.saved_tensors)])
+        return x @ weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
         return grad @ weight.t(), x.flatten(0, -2).t() @ grad.flatten(0, -2) if ctx.needs_input_grad[1] else None
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    output = x.new_empty(*x.shape[:-1], weight.shape[1])
-    torch.mm(x.flatten(0, -2), weight, out=output.flatten(0, -2))  # Plain `@` would return a view.
-    return output

@@ -62,7 +62,7 @@ def log_sum_exp(logits: Tensor) -> Tensor:
 def logits_gradient(logits: Tensor, targets: Tensor, totals: Tensor, grad: Tensor) -> Tensor:
     tokens, vocab = logits.shape
     result = torch.empty_like(logits)
-    rows, block, warps = row_tile(min(vocab, LONGEST_PIECE), 16)
+    rows, block, warps = row_tile(min(vocab, LONGEST_PIECE))
     with torch.cuda.device_of(logits):
         logits_gradient_kernel[blocks(tokens, rows) * blocks(vocab, block),](
             logits, targets, totals, grad, result, tokens, vocab, rows, block, num_warps=warps

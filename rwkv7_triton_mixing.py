@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-TILE = 2048  # Elements of each tensor that a program holds at a time, unless one row is longer.
+from .rwkv7_triton_math import tl, triton
 
 
 def blocks(count: int, size: int) -> int:
@@ -17,15 +17,32 @@ def blocks(count: int, size: int) -> int:
 
 
 @functools.cache
-def row_tile(width: int, per_thread: int) -> tuple[int, int, int]:
-    """The rows, columns and warps of a tile that holds whole rows."""
+def row_tile(width: int, per_thread: int = 16, elements: int = 2048) -> tuple[int, int, int]:
+    """The rows, columns and warps of a tile that holds whole rows: about so many elements, unless a row is longer."""
     columns = 1 << (width - 1).bit_length()
-    rows = max(TILE // columns, 1)
-    return rows, columns, min(rows * columns // (32 * per_thread), 16)
+    rows = max(elements // columns, 1)
+    return rows, columns, min(rows * columns // (32 * per_thread), 8)
 
 
 def dense(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(x.contiguous() for x in tensors)
+
+
+@triton.jit
+def add_all(totals: tl.tuple, shares: tl.tuple) -> tuple:
+    results = ()
+    for i in tl.static_range(len(totals)):
+        results += (totals[i] + shares[i],)  # type: ignore[assignment]
+    return results
+
+
+@triton.jit
+def store_sums(
+    sums: tl.tensor, program: tl.tensor, channel: tl.tensor, tiles: tl.tuple, inside: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    for i in tl.static_range(len(tiles)):
+        start = (program.to(tl.int64) * len(tiles) + i) * WIDTH
+        tl.store(sums + start + channel, tl.sum(tiles[i], 0, keep_dims=True), inside)
 
 
 def weight_gradients(sums: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:

@@ -19,18 +19,24 @@ from .rwkv7_triton_math import (
     wkv_inputs,
     wkv_output,
 )
-from .rwkv7_triton_mixing import blocks, dense, row_tile, weight_gradients
+from .rwkv7_triton_mixing import add_all, blocks, dense, row_tile, store_sums, weight_gradients
+
+SPAN = 64  # The tokens that a backward program sums the weights' gradients over.
 
 
 @triton.jit
-def head_tile(
-    tokens: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple:
-    """Where this program's activations lie and which of them exist, then the same for its weights."""
-    token = tl.program_id(0) // (WIDTH // SIZE) * ROWS + tl.arange(0, ROWS)[:, None]
+def own_head(WIDTH: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    """This program's number among those of its head, the head's channels, and which of them exist."""
     column = tl.arange(0, BLOCK)[None, :]
-    channel, inside = tl.program_id(0) % (WIDTH // SIZE) * SIZE + column, column < SIZE
-    return token.to(tl.int64) * WIDTH + channel, (token < tokens) & inside, channel, inside
+    return tl.program_id(0) // (WIDTH // SIZE), tl.program_id(0) % (WIDTH // SIZE) * SIZE + column, column < SIZE
+
+
+@triton.jit
+def tile(
+    first: tl.tensor, tokens: tl.tensor, channel: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
+) -> tuple:
+    token = first + tl.arange(0, ROWS)[:, None]
+    return token.to(tl.int64) * WIDTH + channel, (token < tokens) & inside
 
 
 @triton.jit
@@ -47,15 +53,6 @@ def store_all(tensors: tl.tuple, places: tl.tensor, values: tl.tuple, mask: tl.t
         tl.store(tensors[i] + places, values[i], mask)
 
 
-@triton.jit
-def store_sums(
-    sums: tl.tensor, channel: tl.tensor, values: tl.tuple, inside: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
-) -> None:
-    first = (tl.program_id(0) // (WIDTH // SIZE)).to(tl.int64) * len(values)
-    for i in tl.static_range(len(values)):
-        tl.store(sums + (first + i) * WIDTH + channel, tl.sum(values[i], 0, keep_dims=True), inside)
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def wkv_inputs_kernel(
     inputs: tl.tuple,
@@ -67,42 +64,11 @@ def wkv_inputs_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
+    program, channel, inside = own_head(WIDTH, SIZE, BLOCK)
+    places, mask = tile(program * ROWS, tokens, channel, inside, WIDTH, ROWS)
     k, v, v_first, decay, rate, blend = load_all(inputs, places, mask)
     w0, a0, v0, k_k, k_a = load_all(weights, channel, inside)
     store_all(outputs, places, wkv_inputs(k, v, v_first, decay + w0, rate + a0, blend + v0, k_k, k_a), mask)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def wkv_inputs_backward_kernel(
-    inputs: tl.tuple,
-    weights: tl.tuple,
-    d_outputs: tl.tuple,
-    d_inputs: tl.tuple,
-    sums: tl.tensor,
-    tokens: tl.tensor,
-    WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
-    k, v, v_first, decay, rate, blend = load_all(inputs, places, mask)
-    d_w_log, d_k, d_v, d_a, d_b = load_all(d_outputs, places, mask)
-    w0, a0, v0, k_k, k_a = load_all(weights, channel, inside)
-    decay, rate, blend = tl.sigmoid(decay + w0), tl.sigmoid(rate + a0), tl.sigmoid(blend + v0)
-
-    key = k * k_k
-    scale = 1 / tl.maximum(tl.sqrt(total(key * key)), 1e-12)
-    unit_key, d_unit_key = key * scale, d_b * rate - d_a
-    d_key = (d_unit_key - unit_key * total(d_unit_key * unit_key)) * scale
-    d_decay = -DECAY_RATE * d_w_log * decay * (1 - decay)
-    d_rate = (d_b * unit_key + d_k * k * k_a) * rate * (1 - rate)
-    d_blend = d_v * (v_first - v) * blend * (1 - blend)
-
-    d_projections = d_k * (1 + (rate - 1) * k_a) + d_key * k_k, d_v * (1 - blend), d_v * blend
-    store_all(d_inputs, places, d_projections + (d_decay, d_rate, d_blend), mask)  # noqa: RUF005
-    store_sums(sums, channel, (d_decay, d_rate, d_blend, d_key * k, d_k * k * (rate - 1)), inside, WIDTH, SIZE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -117,31 +83,41 @@ def wkv_output_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
+    program, channel, inside = own_head(WIDTH, SIZE, BLOCK)
+    places, mask = tile(program * ROWS, tokens, channel, inside, WIDTH, ROWS)
     y, r, k, v, gate = load_all(inputs, places, mask)
     weight, bias, r_k = load_all(weights, channel, inside)
     normed = standardize(y, inside, SIZE, EPS) * weight + bias
     tl.store(output + places, wkv_output(normed, r, k, v, gate, r_k), mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def wkv_output_backward_kernel(
-    inputs: tl.tuple,
-    weights: tl.tuple,
-    d_output: tl.tensor,
-    EPS: tl.constexpr,
-    d_inputs: tl.tuple,
-    sums: tl.tensor,
-    tokens: tl.tensor,
-    WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    places, mask, channel, inside = head_tile(tokens, WIDTH, SIZE, ROWS, BLOCK)
-    y, r, k, v, gate = load_all(inputs, places, mask)
-    grad = load(d_output + places, mask)
-    weight, bias, r_k = load_all(weights, channel, inside)
+@triton.jit
+def wkv_inputs_gradients(inputs: tl.tuple, weights: tl.tuple, grads: tl.tuple) -> tuple:
+    """The gradients of the inputs, and each token's share in those of the weights."""
+    k, v, v_first, decay, rate, blend = inputs
+    w0, a0, v0, k_k, k_a = weights
+    d_w_log, d_k, d_v, d_a, d_b = grads
+    decay, rate, blend = tl.sigmoid(decay + w0), tl.sigmoid(rate + a0), tl.sigmoid(blend + v0)
+    key = k * k_k
+    scale = 1 / tl.maximum(tl.sqrt(total(key * key)), 1e-12)
+    unit_key, d_unit_key = key * scale, d_b * rate - d_a
+
+    d_key = (d_unit_key - unit_key * total(d_unit_key * unit_key)) * scale
+    d_decay = -DECAY_RATE * d_w_log * decay * (1 - decay)
+    d_rate = (d_b * unit_key + d_k * k * k_a) * rate * (1 - rate)
+    d_blend = d_v * (v_first - v) * blend * (1 - blend)
+    return (
+        (d_k * (1 + (rate - 1) * k_a) + d_key * k_k, d_v * (1 - blend), d_v * blend, d_decay, d_rate, d_blend),
+        (d_decay, d_rate, d_blend, d_key * k, d_k * k * (rate - 1)),
+    )
+
+
+@triton.jit
+def wkv_output_gradients(
+    inputs: tl.tuple, weights: tl.tuple, grad: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr, EPS: tl.constexpr
+) -> tuple:
+    y, r, k, v, gate = inputs
+    weight, bias, r_k = weights
     centred, scale = centre(y, inside, SIZE, EPS)
     standard = centred * scale
 
@@ -149,12 +125,47 @@ def wkv_output_backward_kernel(
     grad *= gate
     d_y = standardize_backward(grad * weight, standard, scale, SIZE)
     d_bonus = total(grad * v)
-    store_all(d_inputs, places, (d_y, d_bonus * k * r_k, d_bonus * r * r_k, grad * total(r * k * r_k), d_gate), mask)
-    store_sums(sums, channel, (grad * standard, grad, d_bonus * r * k), inside, WIDTH, SIZE)
+    return (
+        (d_y, d_bonus * k * r_k, d_bonus * r * r_k, grad * total(r * k * r_k), d_gate),
+        (grad * standard, grad, d_bonus * r * k),
+    )
 
 
-def _launch(kernel: Any, size: int, like: Tensor, *args: Any) -> None:
-    """Runs a kernel over the heads of `like`, `[B, T, C]`."""
+@triton.jit(do_not_specialize=["tokens"])
+def heads_backward_kernel(
+    inputs: tl.tuple,
+    weights: tl.tuple,
+    d_outputs: tl.tuple,
+    d_inputs: tl.tuple,
+    sums: tl.tensor,
+    EPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Serves both stages. Only the second has a norm, and so an `EPS`."""
+    program, channel, inside = own_head(WIDTH, SIZE, BLOCK)
+    own_weights = load_all(weights, channel, inside)
+    d_weights = (tl.zeros((ROWS, BLOCK), tl.float32),) * len(weights)
+    first = program * SPAN
+    while first < tl.minimum((program + 1) * SPAN, tokens):
+        places, mask = tile(first, tokens, channel, inside, WIDTH, ROWS)
+        values, grads = load_all(inputs, places, mask), load_all(d_outputs, places, mask)
+        if EPS is None:
+            results, shares = wkv_inputs_gradients(values, own_weights, grads)
+        else:
+            results, shares = wkv_output_gradients(values, own_weights, grads[0], inside, SIZE, EPS)
+        store_all(d_inputs, places, results, mask)
+        d_weights = add_all(d_weights, shares)
+        first += ROWS
+    store_sums(sums, program, channel, d_weights, inside, WIDTH)
+
+
+def _launch(kernel: Any, like: Tensor, size: int, *args: Any) -> None:
+    """Runs a forward kernel over the heads of `like`, `[B, T, C]`."""
     batch, length, width = like.shape
     rows, block, warps = row_tile(size, 8)
     with torch.cuda.device_of(like):
@@ -163,13 +174,20 @@ def _launch(kernel: Any, size: int, like: Tensor, *args: Any) -> None:
         )
 
 
-def _gradients(kernel: Any, size: int, inputs: tuple[Tensor, ...], weights: tuple[Tensor, ...], *args: Any) -> tuple:
-    """Runs a backward kernel. Returns the gradients of the inputs, then those of the weights."""
+def _gradients(inputs: tuple, weights: tuple, grads: tuple, size: int, eps: float | None) -> tuple[Tensor, ...]:
+    """Those of the inputs, then those of the weights."""
     like = inputs[-1]
     batch, length, width = like.shape
+    rows, block, warps = row_tile(size, 4, 256)
+    span = max(SPAN, rows)
     d_inputs = tuple(map(torch.empty_like, inputs))
-    sums = like.new_empty(blocks(batch * length, row_tile(size, 8)[0]), len(weights), width, dtype=torch.float32)
-    _launch(kernel, size, like, inputs, weights, *args, d_inputs, sums)
+    sums = like.new_empty(blocks(batch * length, span), len(weights), width, dtype=torch.float32)
+    with torch.cuda.device_of(like):
+        heads_backward_kernel[len(sums) * (width // size),](
+            *(inputs, weights, dense(grads), d_inputs, sums),
+            *(eps, span, batch * length, width, size, rows, block),
+            num_warps=warps,
+        )
     return *d_inputs, *weight_gradients(sums, weights)
 
 
@@ -182,7 +200,7 @@ class WkvInputs(torch.autograd.Function):
         batch, length, width = k.shape
         w_log = k.new_empty(batch, length, width // size, size, dtype=torch.float32)
         outputs = w_log, *(torch.empty_like(w_log, dtype=k.dtype) for _ in range(4))
-        _launch(wkv_inputs_kernel, size, k, tensors[:6], tensors[6:], outputs)
+        _launch(wkv_inputs_kernel, k, size, tensors[:6], tensors[6:], outputs)
         return outputs
 
     @staticmethod
@@ -194,8 +212,8 @@ class WkvInputs(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple:
-        tensors, size = ctx.saved_tensors, grads[0].shape[-1]
-        return None, *_gradients(wkv_inputs_backward_kernel, size, tensors[:6], tensors[6:], dense(grads))
+        tensors = ctx.saved_tensors
+        return None, *_gradients(tensors[:6], tensors[6:], grads, grads[0].shape[-1], None)
 
 
 class WkvOutput(torch.autograd.Function):
@@ -204,18 +222,18 @@ class WkvOutput(torch.autograd.Function):
     @staticmethod
     def plain(eps: float, *tensors: Tensor) -> Tensor:
         output = torch.empty_like(tensors[4])
-        _launch(wkv_output_kernel, tensors[0].shape[-1], output, tensors[:5], tensors[5:], output, eps)
+        _launch(wkv_output_kernel, output, tensors[0].shape[-1], tensors[:5], tensors[5:], output, eps)
         return output
 
     @staticmethod
     def forward(ctx: Any, eps: float, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.eps = eps
+        offer(ctx, 1, lambda ctx: [WkvOutput.plain(eps, *ctx.saved_tensors)])
         return WkvOutput.plain(eps, *tensors)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
         tensors = ctx.saved_tensors
-        size = tensors[0].shape[-1]
-        return None, *_gradients(wkv_output_backward_kernel, size, tensors[:5], tensors[5:], grad.contiguous(), ctx.eps)
+        return None, *_gradients(tensors[:5], tensors[5:], (grad,), tensors[0].shape[-1], ctx.eps)

@@ -61,7 +61,7 @@ def squared_relu_backward_kernel(
 def _launch(kernel: Any, x: Tensor, *args: Tensor | None) -> None:
     width = x.shape[-1]
     tokens = x.numel() // width
-    rows, block, warps = row_tile(width, 16)
+    rows, block, warps = row_tile(width)
     with torch.cuda.device_of(x):
         kernel[blocks(tokens, rows),](x, *args, tokens, width, rows, block, num_warps=warps)
 

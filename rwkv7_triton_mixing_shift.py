@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from .rwkv7_remake import offer
 from .rwkv7_triton_math import centre, load, standardize, standardize_backward, tl, triton
-from .rwkv7_triton_mixing import blocks, dense, row_tile, weight_gradients
+from .rwkv7_triton_mixing import add_all, blocks, dense, row_tile, store_sums, weight_gradients
 
 SPAN = 32  # The rows that a backward program sums the weights' gradients over.
 RUN_TIME = ("offsets", "tokens", "sequences", "length", "resumes")
@@ -106,6 +106,24 @@ def norm_shift_mix_kernel(
         tl.store(blends[i] + places, x + (before - x) * load(mixers[i] + channel, inside), real & inside)
 
 
+@triton.jit
+def prefetch_rows(
+    tensors: tl.tuple, first: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Starts moving a tile of each tensor into L2."""
+    place = tl.arange(0, ROWS * BLOCK // 8) * 8  # No dtype has fewer elements in one of the cache's sectors.
+    wanted = (place < tl.minimum(stop - first, ROWS) * WIDTH).to(tl.int32)
+    for i in tl.static_range(len(tensors)):
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+            "=r,l,r",
+            [tensors[i] + first.to(tl.int64) * WIDTH + place, wanted],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
 @triton.jit(do_not_specialize=RUN_TIME)
 def norm_shift_mix_backward_kernel(
     summed: tl.tensor,
@@ -130,6 +148,7 @@ def norm_shift_mix_backward_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     """A row collects from its own blends and its successor's. After the tokens come the rows of `previous`."""
     channel = channels(BLOCK)
@@ -143,8 +162,10 @@ def norm_shift_mix_backward_kernel(
         row = first + tl.arange(0, ROWS)[:, None]
         real = row < tokens
         places, mask = row.to(tl.int64) * WIDTH + channel, real & inside
-        x = load(summed + places, mask)
-        d_residual = load(d_summed + places, mask)
+        x, d_residual = load(summed + places, mask), load(d_summed + places, mask)
+        if PREFETCH:  # The sums fill the registers, so too few programs run at once to hide memory's latency.
+            prefetch_rows((summed, d_summed), first + ROWS, tl.minimum(stop, tokens), WIDTH, ROWS, BLOCK)
+            prefetch_rows(d_blends, first + ROWS + 1, tl.minimum(stop + 1, tokens), WIDTH, ROWS, BLOCK)
 
         sequence = tl.where(real, sequence_of(row, offsets, sequences, length), row - tokens)
         start, end = bounds(offsets, sequence, sequences, length)
@@ -159,25 +180,22 @@ def norm_shift_mix_backward_kernel(
         centred, scale = centre(x, inside, WIDTH, EPS)
         standard = centred * scale
         x = tl.where(real, affine(standard, weight, bias, channel, inside), resumed)
-        added = ()
+        shares = ()
         for i in tl.static_range(len(mixers)):
             own = load(d_blends[i] + places, mask)
             step = load(d_blends[i] + successor.to(tl.int64) * WIDTH + channel, feeds & inside) - own
             d_x += own + step * load(mixers[i] + channel, inside)
-            added += (d_weights[i] + step * x,)  # type: ignore[assignment]
+            shares += (step * x,)  # type: ignore[assignment]
         tl.store(d_previous + state, d_x, ~real & (sequence < sequences) & inside)
 
         d_x = tl.where(real, d_x, 0.0)
-        d_weights = added + (d_weights[len(mixers)] + d_x * standard, d_weights[len(mixers) + 1] + d_x)  # noqa: RUF005
+        d_weights = add_all(d_weights, shares + (d_x * standard, d_x))  # noqa: RUF005
         d_residual += standardize_backward(d_x * load(weight + channel, inside), standard, scale, WIDTH)
         tl.store(d_hidden + places, d_residual, mask)
         if d_update is not None:
             tl.store(d_update + places, d_residual, mask)
         first += ROWS
-
-    for i in tl.static_range(len(d_weights)):
-        place = (tl.program_id(0).to(tl.int64) * len(d_weights) + i) * WIDTH
-        tl.store(sums + place + channel, tl.sum(d_weights[i], 0, keep_dims=True), inside)
+    store_sums(sums, tl.program_id(0), channel, d_weights, inside, WIDTH)
 
 
 def _layout(hidden: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, int, int, int]:
@@ -205,7 +223,7 @@ def forward(
     summed = hidden if update is None else torch.empty_like(hidden)
     blends = tuple(torch.empty_like(hidden, dtype=dtype) for _ in mixers)
     last = hidden.new_empty(sequences, width)
-    rows, block, warps = row_tile(width, 16)
+    rows, block, warps = row_tile(width)
     with torch.cuda.device_of(hidden):
         norm_shift_mix_kernel[blocks(tokens + sequences, rows),](
             *(hidden, update, weight, bias, mixers, last if previous is None else previous),
@@ -234,7 +252,7 @@ def backward(
     d_blends, d_summed, d_last = grads[:-2], *grads[-2:]
     d_hidden, d_previous = torch.empty_like(summed), torch.empty_like(d_last)
     d_update = None if update_dtype is None else torch.empty_like(summed, dtype=update_dtype)
-    rows, block, warps = row_tile(width, 8)
+    rows, block, warps = row_tile(width, 8, 1024)
     span = max(SPAN, rows)
     sums = summed.new_empty(blocks(tokens + sequences, span), len(mixers) + 2, width)
     with torch.cuda.device_of(summed):
@@ -243,7 +261,7 @@ def backward(
             *(d_blends, d_summed, d_last),
             *(d_hidden, d_update, d_previous, sums),
             *(offsets, tokens, sequences, length, int(previous is not None)),
-            *(eps, width, rows, block, span),
+            *(eps, width, rows, block, span, not summed.is_cpu),
             num_warps=warps,
         )
     *d_mixers, d_weight, d_bias = weight_gradients(sums, [*mixers, weight, weight])
