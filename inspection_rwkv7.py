@@ -3,12 +3,17 @@
 from collections.abc import Iterable
 from itertools import chain, repeat
 from operator import contains
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from transformers import PreTrainedModel
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling", "training")
 GLOBAL_HOOKS = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
+# Trainers leave these on a model. With no gradients and no labels, they change nothing but precision.
+TRAINING_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
+TRAINING_WRAPPERS = ("accelerate.utils.operations", "torch.amp.autocast_mode", "trl.trainer.utils")
 
 
 class Snapshot:
@@ -30,7 +35,7 @@ class Snapshot:
         return (
             list(map(id, _values(self.members))),
             list(map(type, modules)),
-            list(map(len, chain(self.hooks, GLOBAL_HOOKS))),
+            list(chain(*filter(None, self.hooks), *GLOBAL_HOOKS)),
             list(map(contains, map(vars, modules), repeat("forward"))),
             list(map(Tensor.data_ptr, self.parameters)),
             repr([adapter.get(name) for adapter in self.adapters for name in ADAPTER_SWITCHES]),
@@ -47,11 +52,24 @@ def _values(dictionaries: list) -> Iterable:
 
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward`, on the parameters it holds, and nothing else."""
-    if any(GLOBAL_HOOKS) or module._forward_hooks or module._forward_pre_hooks:
+    if any(GLOBAL_HOOKS) or module._forward_pre_hooks:
+        return False
+    if any(getattr(hook, "__qualname__", None) != TRAINING_HOOK for hook in module._forward_hooks.values()):
         return False
     # With a device map, accelerate wraps `forward` to move the inputs. Offloaded parameters show as meta tensors.
     wrapped_by = type(getattr(module, "_hf_hook", None)).__name__
-    return "forward" not in module.__dict__ or wrapped_by == "AlignDevicesHook"
+    return "forward" not in module.__dict__ or wrapped_by == "AlignDevicesHook" or _only_trainers_wrap(module)
+
+
+def _only_trainers_wrap(module: nn.Module) -> bool:
+    forward: Any = getattr(module.forward, "__func__", module.forward)
+    while forward is not type(module).forward:
+        # A wrapper takes on the `__module__` of what it wraps, but keeps its own globals.
+        home = forward.__globals__["__name__"] if hasattr(forward, "__globals__") else type(forward).__module__
+        if home not in TRAINING_WRAPPERS or not hasattr(forward, "__wrapped__"):
+            return False
+        forward = forward.__wrapped__
+    return isinstance(module, PreTrainedModel)
 
 
 def is_ours(module: nn.Module) -> bool:
