@@ -136,7 +136,8 @@ def _is_fusable(model: Any) -> bool:
     for module in modules:
         if not is_ours(module):
             return False
-        weights = [] if module is model.emb else list(module.parameters(recurse=False))
+        own = () if module is model.emb else module.named_parameters(recurse=False)
+        weights = [weight for name, weight in own if name != "time_state"]  # The step starts from a cache instead.
         for name, child in module.named_children():
             if name not in PROJECTIONS:
                 modules.append(child)
