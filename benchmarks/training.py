@@ -7,6 +7,7 @@ timed too; its first step takes minutes.
 """
 
 import argparse
+import copy
 import importlib.util
 
 import torch
@@ -26,8 +27,8 @@ from transformers import PreTrainedModel
 from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM
 
 CASES = ["0.1B:16x512", "1.5B:2x4096", "7.2B:2x4096:checkpointing"]
-CHECKED_TOKENS = 256  # The PyTorch path would not fit many more.
-TOLERANCE = 0.15  # Relative to a gradient. Two right bf16 runs of a deep random model differ by several percent.
+CHECKED_TOKENS = 512  # The PyTorch path takes far more time and memory.
+TOLERANCE = 0.15  # Relative to a gradient. Rounding to bf16 alone gives several percent.
 
 
 def step(model: PreTrainedModel, ids: Tensor) -> Tensor:
@@ -37,17 +38,28 @@ def step(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return loss.detach()
 
 
-def check(model: Rwkv7ForCausalLM, ids: Tensor) -> float:
-    """The error of the worst gradient in the first block, which has come through every other."""
-    results = []
-    for backend in ("torch", "auto"):
-        model.config.backend = backend
-        loss = step(model, ids[:1, :CHECKED_TOKENS])
-        results.append([loss, *(p.grad for p in model.rwkv7.blocks[0].parameters() if p.grad.any())])
-    errors = [relative_error(actual, expected) for expected, actual in zip(*results, strict=True)]
-    assert errors[0] < 0.01, f"the loss is off by {errors[0]:.3f}"
+def gradient_error(size: str, ids: Tensor) -> float:
+    """The worst gradient of two layers of this size, against FP32 PyTorch.
+
+    Through many random layers, rounding to bf16 is amplified until no two runs agree, whatever their kernels.
+    """
+    model = synthetic_model(size, num_hidden_layers=2).train()
+    exact = copy.deepcopy(model).float()
+    exact.config.backend = "torch"
+    for each in (model, exact):
+        step(each, ids[:2, :CHECKED_TOKENS])
+    pairs = zip(model.parameters(), exact.parameters(), strict=True)
+    errors = [relative_error(actual.grad, expected.grad) for actual, expected in pairs if expected.grad.any()]
     assert all(error < TOLERANCE for error in errors), f"a gradient is off by {max(errors):.3f}"
     return max(errors)
+
+
+@torch.no_grad()
+def check_loss(model: Rwkv7ForCausalLM, ids: Tensor) -> None:
+    ids = ids[:1, :CHECKED_TOKENS]
+    actual = model(ids, labels=ids).loss
+    model.config.backend = "torch"
+    assert relative_error(actual, model(ids, labels=ids).loss) < 0.01
 
 
 def fla_model(config: Rwkv7Config) -> PreTrainedModel:
@@ -80,8 +92,9 @@ def run(case: str, repeats: int, with_fla: bool) -> None:
     config = model.config
     ids = torch.randint(config.vocab_size, tuple(map(int, shape.split("x"))), device=DEVICE)
     figures = time_steps(model, ids, bool(checkpointing), repeats)
-    print_row(case, *figures, check(model, ids))
+    check_loss(model, ids)
     del model
+    print_row(case, *figures, gradient_error(size, ids))
     if with_fla:
         print_row(f"{case}, fla", *time_steps(fla_model(config), ids, bool(checkpointing), repeats), "-")
 
