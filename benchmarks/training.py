@@ -1,6 +1,6 @@
 """Times `model(ids, labels=ids).loss.backward()` in bf16, with no optimizer, at the released models' shapes.
 
-    python benchmarks/training.py 1.5B:2x4096 7.2B:2x4096:checkpointing
+    python benchmarks/training.py 1.5B:2x4096 7.2B:2x4096:checkpointing 0.1B:16x512:graph
 
 The loss and the gradients are checked against the PyTorch path. If fla is installed, its model of the same shape is
 timed too; its first step takes minutes.
@@ -8,7 +8,9 @@ timed too; its first step takes minutes.
 
 import argparse
 import copy
+import functools
 import importlib.util
+from collections.abc import Callable
 
 import torch
 from common import (
@@ -26,7 +28,7 @@ from transformers import PreTrainedModel
 
 from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM
 
-CASES = ["0.1B:16x512", "1.5B:2x4096", "7.2B:2x4096:checkpointing"]
+CASES = ["0.1B:16x512", "0.1B:16x512:graph", "1.5B:2x4096", "7.2B:2x4096:checkpointing"]
 CHECKED_TOKENS = 512  # The PyTorch path takes far more time and memory.
 TOLERANCE = 0.15  # Relative to a gradient. Rounding to bf16 alone gives several percent.
 
@@ -71,38 +73,51 @@ def fla_model(config: Rwkv7Config) -> PreTrainedModel:
         return RWKV7ForCausalLM(RWKV7Config(**{name: getattr(config, name) for name in names})).bfloat16()
 
 
-def time_steps(model: PreTrainedModel, ids: Tensor, checkpointing: bool, repeats: int) -> list[object]:
+def captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """`run` as a CUDA graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        result = run()
+    return lambda: graph.replay() or result
+
+
+def time_steps(model: PreTrainedModel, ids: Tensor, options: list[str], repeats: int) -> list[object]:
     """Milliseconds a step, tokens a second, peak GiB, and the share of the limit: three times the forward products."""
     model.train()
-    if checkpointing:
+    if "checkpointing" in options:
         model.gradient_checkpointing_enable()
     matrices = sum(p.numel() for p in model.parameters() if p.ndim == 2) - model.get_input_embeddings().weight.numel()
     limit = 6 * matrices * ids.numel() / limits().flops
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    spread = measure(lambda: step(model, ids), repeats)
+    run = functools.partial(step, model, ids)
+    run = captured(run) if "graph" in options else run
+    spread = measure(run, repeats)
     peak = torch.cuda.max_memory_allocated() / 2**30 if DEVICE == "cuda" else "-"
-    assert step(model, ids).isfinite()
+    assert run().isfinite()
     return [*(1e3 * t for t in spread), ids.numel() / spread.p50, peak, f"{limit / spread.p50:.0%}"]
 
 
 def run(case: str, repeats: int, with_fla: bool) -> None:
-    size, shape, *checkpointing = case.split(":")
+    size, shape, *options = case.split(":")
     model = synthetic_model(size)
     config = model.config
     ids = torch.randint(config.vocab_size, tuple(map(int, shape.split("x"))), device=DEVICE)
-    figures = time_steps(model, ids, bool(checkpointing), repeats)
+    figures = time_steps(model, ids, options, repeats)
     check_loss(model, ids)
     del model
     print_row(case, *figures, gradient_error(size, ids))
-    if with_fla:
-        print_row(f"{case}, fla", *time_steps(fla_model(config), ids, bool(checkpointing), repeats), "-")
+    if with_fla and "graph" not in options:
+        print_row(f"{case}, fla", *time_steps(fla_model(config), ids, options, repeats), "-")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES if DEVICE == "cuda" else ["tiny:2x64"])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--no-fla", action="store_true")
     args = parser.parse_args()
 

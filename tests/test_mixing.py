@@ -170,19 +170,26 @@ def watch_inputs(modules):
     return storages
 
 
-def test_blends_are_remade_instead_of_kept(device):
+def test_cheap_results_are_remade_instead_of_kept(device, monkeypatch):
     model = random_model(device, num_hidden_layers=1, backend="triton").train()
     block, ids = model.rwkv7.blocks[0], random_ids(model, 1, 20)
-    blends = watch_inputs([block.att.receptance, block.att.key, block.att.value, block.ffn.key])
+    cheap = watch_inputs([block.att.receptance, block.att.key, block.att.value, block.att.output, block.ffn.key])
+
+    def wkv_inputs(k, v, v_first, gates, *rest):
+        results = rwkv7_mixing.wkv_inputs(k, v, v_first, gates, *rest)
+        cheap.extend(weakref.ref(x.untyped_storage()) for x in (*gates, *results))
+        return results
+
+    monkeypatch.setattr("rwkv7.modeling_rwkv7.wkv_inputs", wkv_inputs)
     loss = model(ids, labels=ids).loss
     gc.collect()
-    assert [blend() for blend in blends] == [None] * 4
+    assert [storage() is None for storage in cheap] == [True] * 13
     remade = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
     assert all(map(torch.equal, remade, torch.autograd.grad(loss, list(model.parameters()))))
 
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):  # The caller's hooks win.
         loss = model(ids, labels=ids).loss
-    assert all(blend() is not None for blend in blends[4:])
+    assert [storage() is None for storage in cheap[13:]] == [False] * 13
     assert all(map(torch.equal, remade, torch.autograd.grad(loss, list(model.parameters()))))
 
 

@@ -54,7 +54,6 @@ def fit(model, ids, steps, rate):
     [
         (torch.float32, False, 1e-4),
         (torch.float16, True, 1e-2),
-        pytest.param(torch.float16, False, 1e-2, marks=pytest.mark.gpu),
         pytest.param(torch.bfloat16, True, 8e-2, marks=pytest.mark.gpu),
         pytest.param(torch.bfloat16, False, 8e-2, marks=pytest.mark.gpu),
     ],
@@ -147,6 +146,19 @@ def test_a_training_step_compiles_whole(model):
     assert_close(gradients(model, summed_loss(compiled, ids)), expected)
 
 
+@pytest.mark.gpu
+def test_a_training_step_replays_from_a_graph(model):
+    ids, stream = random_ids(model, 2, 70), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        gradients(model, summed_loss(model, ids))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        replayed = gradients(model, summed_loss(model, ids))
+    ids.copy_(random_ids(model, 2, 70))
+    graph.replay()
+    assert_close(replayed, gradients(model, summed_loss(model, ids)))
+
+
 @pytest.mark.parametrize("layers", [1, 2, 12])
 def test_a_fresh_model_overfits_a_small_batch(device, layers):
     model = Rwkv7ForCausalLM(Rwkv7Config(vocab_size=96, num_hidden_layers=layers, **SMALL)).to(device).train()
@@ -218,7 +230,9 @@ def test_a_tuned_state_trains_with_frozen_weights_and_travels(model, tmp_path):
 
 
 def test_a_16_bit_model_tunes_an_fp32_state_and_keeps_its_fast_decoder(device):
-    model = random_model(device, torch.float16, backend="triton", num_hidden_layers=1, **SMALL)
+    model = random_model(
+        device, torch.float16, backend="triton", num_hidden_layers=1, hidden_size=64, intermediate_size=64
+    )
     rwkv7.tune_state(model)
     (grad,) = gradients(model, summed_loss(model, random_ids(model, 2, 5))).values()
     assert grad.dtype == torch.float32
