@@ -34,7 +34,7 @@ def _run(stage: Any, *args: Any) -> Any:
 
 
 def saving_memory(backend: str, x: Tensor) -> AbstractContextManager:
-    """Within this, the blends, the gates and the two stages around the operator keep no result for the backward pass."""
+    """Within this, only the projections, the operator and the squared ReLU keep results for the backward pass."""
     return (torch.is_grad_enabled() and _fuses(backend, x) and remaking()) or nullcontext()
 
 
