@@ -57,11 +57,11 @@ def log_sum_exp(logits: Tensor) -> Tensor:
 
 
 def logits_gradient(logits: Tensor, targets: Tensor, totals: Tensor, grad: Tensor) -> Tensor:
-    """`totals` is `log_sum_exp(logits)`, and `grad` is that of each token's loss."""
+    """`grad` is that of each token's loss. Only the kernel reads `totals`, so this can be differentiated again."""
     result = torch.empty_like(logits)
     for rows in _pieces(logits):
-        probabilities = (logits[rows] - totals[rows, None]).exp_()
-        result[rows] = probabilities.scatter_(1, targets[rows, None], -1.0, reduce="add").mul_(grad[rows, None])
+        weight = grad[rows, None]
+        result[rows] = (logits[rows].float().softmax(1) * weight).scatter_add_(1, targets[rows, None], -weight)
     return result
 
 
@@ -69,13 +69,13 @@ class CrossEntropy(torch.autograd.Function):
     """Each token's loss, from either backend's pair of functions."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, log_sum_exp: Any, logits_gradient: Any) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, log_sum_exp: Any, gradient: Any) -> Tensor:
         totals = log_sum_exp(logits)
         ctx.save_for_backward(logits, targets, totals)
-        ctx.logits_gradient = logits_gradient
+        ctx.gradient = gradient
         return totals - logits.gather(1, targets[:, None])[:, 0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        return ctx.logits_gradient(*ctx.saved_tensors, grad.contiguous()), None, None, None
+        gradient = logits_gradient if torch.is_grad_enabled() else ctx.gradient  # with create_graph=True
+        return gradient(*ctx.saved_tensors, grad.contiguous()), None, None, None

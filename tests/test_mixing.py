@@ -142,6 +142,14 @@ def test_loss_is_that_of_transformers(device, backend, dtype, vocab, monkeypatch
     assert torch.equal(logits, before)
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_loss_has_a_second_derivative(device, backend):
+    (logits,), labels = leaves(1, 2, 6, 97, device=device), torch.randint(97, (2, 6), device=device)
+    losses = causal_lm_loss(logits, labels, backend=backend), ForCausalLMLoss(logits, labels, 97)
+    first = [torch.autograd.grad(loss, logits, create_graph=True)[0] for loss in losses]
+    assert error(*(torch.autograd.grad(grad.square().sum(), logits)[0] for grad in first)) < 1e-5
+
+
 def test_loss_refuses_labels_that_do_not_fit():
     logits = torch.randn(2, 6, 97)
     with pytest.raises(ValueError, match="do not match"):
