@@ -70,7 +70,7 @@ def run(args: Namespace) -> None:
                     logits = model(piece[None, :-1], cache=cache).logits[0]
                     losses.add(F.cross_entropy(logits.float(), piece[1:], reduction="none").cpu())
                     previous = int(piece[-1])
-                    progress.update(block_size * len(logits) / len(ids))
+                    progress.update(block_size * (start + len(logits)) // len(ids) - block_size * start // len(ids))
     if not size:
         raise ValueError(f"{args.file} is empty")
 
