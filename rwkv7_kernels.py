@@ -90,44 +90,35 @@ def _namespace() -> str:
 NAMESPACE = _namespace()
 
 
+def _launch(
+    inputs: list[Tensor], state: Tensor | None, cu_seqlens: Tensor | None, return_state: bool, save: bool
+) -> list[Any]:
+    from .rwkv7_triton_chunk_walk import forward
+
+    return forward(inputs, state, cu_seqlens, return_state, save)
+
+
+def _without_none(outputs: list[Any]) -> list[Tensor]:
+    """An operator must return tensors, so an output that was not asked for is an empty one."""
+    return [outputs[0].new_empty(0) if x is None else x for x in outputs]
+
+
 @torch.library.custom_op(f"{NAMESPACE}::wkv", mutates_args=())
 def wkv(
-    r: Tensor,
-    w_log: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    return_state: bool,
-    save: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """y, the final state if `return_state`, and the two tensors that the backward pass needs if `save`."""
-    from .rwkv7_triton_chunk import plan
-    from .rwkv7_triton_chunk_walk import walk
-
-    with torch.cuda.device(r.get_device()):
-        inputs = [x.contiguous() for x in (r, w_log, k, v, a, b)]
-        return (*walk(inputs, state, plan(r, cu_seqlens), return_state, save, reverse=False),)
+    inputs: list[Tensor], state: Tensor | None, cu_seqlens: Tensor | None, return_state: bool, save: bool
+) -> list[Tensor]:
+    """From r, w_log, k, v, a and b: y, the final state if `return_state`, and two tensors for backward if `save`."""
+    return _without_none(_launch(inputs, state, cu_seqlens, return_state, save))
 
 
 @wkv.register_fake
 def _wkv_shapes(
-    r: Tensor,
-    w_log: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    return_state: bool,
-    save: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    inputs: list[Tensor], state: Tensor | None, cu_seqlens: Tensor | None, return_state: bool, save: bool
+) -> list[Tensor]:
     from .rwkv7_triton_chunk_walk import allocate
 
-    return (*allocate(v, _count_sequences(r, cu_seqlens), state is not None, return_state, save),)
+    v = inputs[3]
+    return _without_none(allocate(v, _count_sequences(v, cu_seqlens), state is not None, return_state, save))
 
 
 @torch.library.custom_op(f"{NAMESPACE}::wkv_backward", mutates_args=())
@@ -141,12 +132,9 @@ def wkv_backward(
     has_initial: bool,
 ) -> list[Tensor]:
     """The gradients of the six inputs, and of the initial state if `has_initial`."""
-    from .rwkv7_triton_chunk import plan
     from .rwkv7_triton_chunk_backward import backward
 
-    with torch.cuda.device(dy.get_device()):
-        inputs = [x.contiguous() for x in inputs]
-        return backward(inputs, u, states, dy.contiguous(), dfinal, plan(dy, cu_seqlens), has_initial)
+    return _without_none(backward(inputs, u, states, dy, dfinal, cu_seqlens, has_initial))
 
 
 @wkv_backward.register_fake
@@ -159,25 +147,27 @@ def _wkv_backward_shapes(
     cu_seqlens: Tensor | None,
     has_initial: bool,
 ) -> list[Tensor]:
-    shape = (_count_sequences(dy, cu_seqlens) if has_initial else 0, *states.shape[1:])
-    return [*(x.new_empty(x.shape) for x in inputs), dy.new_empty(shape, dtype=torch.float32)]
+    shape = _count_sequences(dy, cu_seqlens), *states.shape[1:]
+    dstate = dy.new_empty(shape, dtype=torch.float32) if has_initial else None
+    return _without_none([*(x.new_empty(x.shape) for x in inputs), dstate])
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.return_state, ctx.saved = inputs
-    ctx.save_for_backward(*tensors, *output[2:])
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, state, cu_seqlens, ctx.return_state, ctx.saved = inputs
+    ctx.save_for_backward(*tensors, state, cu_seqlens, *output[2:])
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, output_gradients: list[Tensor | None]) -> tuple[Any, ...]:
     *inputs, state, cu_seqlens, u, states = ctx.saved_tensors
     if not ctx.saved:  # a program that was exported for inference
-        u, states = wkv(*inputs, state, cu_seqlens, False, True)[2:]
+        u, states = wkv(inputs, state, cu_seqlens, False, True)[2:]
+    dy, dfinal, _, _ = output_gradients
     dy = torch.zeros_like(inputs[3]) if dy is None else dy
     dfinal = dfinal if ctx.return_state else None
     *gradients, dstate = wkv_backward(inputs, u, states, dy, dfinal, cu_seqlens, state is not None)
-    return *gradients, None if state is None else dstate, None, None, None
+    return gradients, None if state is None else dstate, None, None, None
 
 
 wkv.register_autograd(_differentiate, setup_context=_save_for_backward)
@@ -209,9 +199,10 @@ def rwkv7(
     if backend == "triton" and r.shape[3] > MAX_HEAD_SIZE:
         raise RuntimeError(f'backend="triton" cannot run: the head size is above {MAX_HEAD_SIZE}')
     if use_triton(backend, r.device) and r.shape[3] <= MAX_HEAD_SIZE and r.numel() > 0:
-        inputs = r, w_log, k, v, a, b, state
-        save = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-        y, state, _, _ = wkv(*inputs, cu_seqlens, return_state, save)
+        inputs = [r, w_log, k, v, a, b]
+        save = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (*inputs, state))
+        operator = wkv if save or _is_traced(r) else _launch  # the dispatcher costs as much host time as the launch
+        y, state, _, _ = operator(inputs, state, cu_seqlens, return_state, save)
     else:
         y, state = reference_wkv(r, w_log, k, v, a, b, state, return_state, cu_seqlens)
     return (y, state) if return_state else y
@@ -273,6 +264,16 @@ def _check(
             raise TypeError(f"state must be float32, not {state.dtype}")
         if state.device != device:
             raise ValueError(f"state must be on r's device {device}, not {state.device}")
+
+
+def _is_traced(x: Tensor) -> bool:
+    """Whether something records the operations on `x`."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or type(x) is not Tensor
+        or torch.overrides.has_torch_function_unary(x)
+    )
 
 
 def _count_sequences(r: Tensor, cu_seqlens: Tensor | None) -> int:

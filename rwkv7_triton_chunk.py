@@ -1,7 +1,6 @@
-"""What the WKV kernels share: how sequences are cut into chunks, and how a chunk's decay is split into factors.
+"""How the WKV kernels divide their work: a program for each chunk of each head, in an order that the state can follow.
 
-A program works on one chunk of one head. Tokens are counted through the whole batch, so rows of equal length are just
-one way to pack sequences.
+Tokens are counted through the whole batch, so rows of equal length are just one way to pack sequences.
 """
 
 import functools
@@ -17,10 +16,6 @@ except ImportError as error:  # transformers would make a bare import a requirem
     raise ImportError("the Triton kernels need the triton package") from error
 
 CHUNK = tl.constexpr(64)
-LOG2_E = tl.constexpr(1.4426950408889634)
-# The most that a chunk may decay, in powers of two, for its factors and their products to stay well inside FP32's
-# range. The model's own bound gives 56. Stronger chunks are taken token by token.
-MAX_DECAY = tl.constexpr(64.0)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -31,61 +26,87 @@ class Chunk(NamedTuple):
     sequence: tl.tensor  # -1 for tokens outside every sequence
     start: tl.tensor  # the sequence's first token
     token: tl.tensor  # the chunk's first token
-    size: tl.tensor  # its tokens; none in a row of the table that is left over
+    origin: tl.tensor  # where that token's head lies in an input
+    size: tl.tensor  # tokens; none for a row of the table that is left over
     before: tl.tensor  # chunks before it in the sequence
     after: tl.tensor  # and after it
 
 
+@triton.constexpr_function
+def _group(heads: int) -> int:
+    """How many sequences advance together: enough that no program waits, few enough that their states stay in cache."""
+    return min(triton.next_power_of_2(triton.cdiv(256, heads)), 64)
+
+
 @triton.jit(do_not_specialize=["sequences", "tokens"], do_not_specialize_on_alignment=["cu_seqlens"])
-def _plan_kernel(cu_seqlens: tl.tensor, table: tl.tensor, sequences: int, tokens: int, BLOCK: tl.constexpr) -> None:
-    """Lists every sequence's first chunk, then every second chunk, and so on: a program for each rank."""
+def _plan_kernel(cu_seqlens: tl.tensor, table: tl.tensor, sequences: int, tokens: int, HEADS: tl.constexpr) -> None:
+    """Lists, group by group, each sequence's first chunk, then each one's second, and so on: a program for each rank.
+
+    Sequences -1 and `sequences` are the tokens before the first offset and after the last.
+    """
+    GROUP: tl.constexpr = _group(HEADS)
     rank = tl.program_id(0)
-    row = 0
-    for base in range(-1, sequences + 1, BLOCK):
-        row += tl.sum(tl.minimum(_read_sequences(cu_seqlens, base + tl.arange(0, BLOCK), sequences, tokens)[2], rank))
-    for base in range(-1, sequences + 1, BLOCK):
-        sequence = base + tl.arange(0, BLOCK)
-        start, stop, chunks = _read_sequences(cu_seqlens, sequence, sequences, tokens)
-        listed = chunks > rank
-        entry = table + 4 * (row + tl.cumsum(listed.to(tl.int32)) - 1)
-        tl.store(entry, tl.where(sequence < sequences, sequence, -1), listed)
-        tl.store(entry + 1, start, listed)
-        tl.store(entry + 2, stop, listed)
-        tl.store(entry + 3, rank, listed)
-        row += tl.sum(listed.to(tl.int32))
+    listed = 0
+    for base in range(-GROUP, sequences + 1, 256):
+        sequence = base + tl.arange(0, 256 // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        start = tl.load(cu_seqlens + sequence, (sequence >= 0) & (sequence <= sequences), 0)
+        stop = tl.load(cu_seqlens + sequence + 1, (sequence >= -1) & (sequence < sequences), 0)
+        start = tl.maximum(start, 0).to(tl.int32)
+        stop = tl.where(sequence == sequences, tokens, tl.minimum(stop, tokens)).to(tl.int32)
+        chunks = tl.cdiv(tl.maximum(stop - start, 0), CHUNK)
 
-
-@triton.jit
-def _read_sequences(cu_seqlens: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """Sequences -1 and `sequences` are the tokens before the first offset and after the last."""
-    start = tl.load(cu_seqlens + sequence, (sequence >= 0) & (sequence <= sequences), 0)
-    stop = tl.load(cu_seqlens + sequence + 1, sequence < sequences, tokens)
-    start, stop = tl.maximum(start, 0).to(tl.int32), tl.minimum(stop, tokens).to(tl.int32)
-    return start, stop, tl.where((sequence <= sequences) & (start < stop), tl.cdiv(stop - start, CHUNK), 0)
+        totals = tl.sum(chunks, 1)
+        first = listed + tl.cumsum(totals, 0) - totals + tl.sum(tl.minimum(chunks, rank), 1)
+        row = first[:, None] + tl.cumsum((chunks > rank).to(tl.int32), 1) - 1
+        wanted = (chunks > rank) & (row < tl.num_programs(0) + sequences + 1)  # falling offsets could list more
+        tl.store(table + 4 * row, tl.where(sequence < sequences, sequence, -1), wanted)
+        tl.store(table + 4 * row + 1, start, wanted)
+        tl.store(table + 4 * row + 2, stop, wanted)
+        tl.store(table + 4 * row + 3, rank, wanted)
+        listed += tl.sum(totals)
 
 
 @triton.jit
 def locate(
-    table: tl.tensor, sequences: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, REVERSE: tl.constexpr
+    table: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    REVERSE: tl.constexpr,
 ) -> Chunk:
     """This program's chunk, from the fields of a `Plan`."""
+    GROUP: tl.constexpr = _group(HEADS)
     program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
-    row = program // HEADS
+    row, head = program // HEADS, program % HEADS
     if length > 0:
-        sequence, rank = row % sequences, row // sequences
+        ranks = tl.cdiv(length, CHUNK)
+        leader = row // (GROUP * ranks) * GROUP
+        place, members = row - leader * ranks, tl.minimum(sequences - leader, GROUP)
+        sequence, rank = leader + place % members, place // members
         start, stop = sequence * length, (sequence + 1) * length
     else:
         entry = table + 4 * row
         sequence, start, stop, rank = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     token = start + rank * CHUNK
+    origin = (token.to(tl.int64) * HEADS + head) * SIZE
     return Chunk(
-        program % HEADS, sequence, start, token, tl.minimum(stop - token, CHUNK), rank, (stop - token - 1) // CHUNK
+        head, sequence, start, token, origin, tl.minimum(stop - token, CHUNK), rank, (stop - token - 1) // CHUNK
     )
 
 
 @triton.jit
-def tokens_of(x: tl.tensor, chunk: Chunk, HEADS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    return x + (chunk.token.to(tl.int64) * HEADS + chunk.head) * SIZE
+def boundary(chunk: Chunk, END: tl.constexpr) -> tl.tensor:
+    """Numbers the boundary at a chunk's start or end. Inside a sequence it follows a full chunk, so it is unique."""
+    return chunk.token // CHUNK - (0 if END else 1)
+
+
+@triton.jit
+def saved_index(chunk: Chunk, boundaries: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
+    """Where a walk saves the state that it brings to a chunk: by boundary, and then the initial states by sequence."""
+    return tl.where(
+        (chunk.after if REVERSE else chunk.before) > 0, boundary(chunk, REVERSE), boundaries + chunk.sequence
+    )
 
 
 @triton.jit
@@ -93,108 +114,26 @@ def state_at(states: tl.tensor, index: tl.tensor, chunk: Chunk, HEADS: tl.conste
     return states + (index.to(tl.int64) * HEADS + chunk.head) * (SIZE * SIZE)
 
 
-@triton.jit
-def saved_index(chunk: Chunk, edges: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
-    """Where a walk saves the state that it brings to a chunk.
-
-    A boundary inside a sequence ends a full chunk, so its position numbers it. Initial states follow, from `edges` on.
-    """
-    if REVERSE:
-        return tl.where(chunk.after > 0, chunk.token // CHUNK, edges + chunk.sequence)
-    return tl.where(chunk.before > 0, chunk.token // CHUNK - 1, edges + chunk.sequence)
-
-
-@triton.jit
-def tile(
-    rows: tl.tensor, STRIDE: tl.constexpr, ROWS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tuple:
-    """Offsets and mask of `rows` rows of `SIZE` channels."""
-    row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    return row * STRIDE + channel, (row < rows) & (channel < SIZE)
-
-
-@triton.jit
-def load_token(x: tl.tensor, t: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    channel = tl.arange(0, BLOCK)
-    return tl.load(x + t * (HEADS * SIZE) + channel, channel < SIZE, 0.0).to(tl.float32)
-
-
-@triton.jit
-def store_token(x: tl.tensor, t: tl.tensor, value: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> None:
-    channel = tl.arange(0, value.shape[0])
-    tl.store(x + t * (HEADS * SIZE) + channel, value, channel < SIZE)
-
-
-@triton.jit
-def narrow(x: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
-    """`x` rounded for the tensor cores, which would truncate FP32 to TF32 by themselves."""
-    if x.dtype == tl.float32 and tl.float32 == DOT:
-        return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return x.to(DOT)
-
-
-@triton.jit
-def causal(scores: tl.tensor, LAG: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
-    """Keeps the scores whose row comes at least `LAG` tokens after their column (before it, in `REVERSE`)."""
-    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    return tl.where(column - LAG >= row if REVERSE else column + LAG <= row, scores, 0.0)
-
-
-@triton.jit
-def running_sum(x: tl.tensor, total: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
-    """`total` plus the sum of `x`, [channel, token], over each token and those before it.
-
-    A product with a triangle of ones; what rounding takes off `x` goes into a second one.
-    """
-    ones = causal(tl.full((CHUNK, CHUNK), 1.0, tl.float32), 0, True).to(DOT)
-    rounded = narrow(x, DOT)
-    total = tl.dot(rounded, ones, total)
-    if x.dtype == tl.float32 or (x.dtype == tl.float16 and tl.bfloat16 == DOT):
-        total = tl.dot((x.to(tl.float32) - rounded.to(tl.float32)).to(DOT), ones, total)
-    return total
-
-
-@triton.jit
-def log_decay(w_log: tl.tensor, DOT: tl.constexpr) -> tl.tuple:
-    """`g`, the base-2 logarithm of the decay up to each token; its last column; whether it is mild enough to factor."""
-    g = running_sum(w_log, tl.zeros(w_log.shape, tl.float32), DOT) * LOG2_E
-    total = tl.sum(tl.where(tl.arange(0, CHUNK)[None, :] == CHUNK - 1, g, 0.0), 1)
-    return g, total, tl.min((total >= -MAX_DECAY).to(tl.int32)) != 0  # an infinite w_log makes NaN, which is not mild
-
-
-@triton.jit
-def factor(
-    r: tl.tensor, w_log: tl.tensor, k: tl.tensor, a: tl.tensor, b: tl.tensor, g: tl.tensor, DOT: tl.constexpr
-) -> tl.tuple:
-    """R, K, A and B: scaled so that the product of a reader (R, A) and a writer (K, B) holds the decay between them."""
-    R = narrow(r.to(tl.float32) * tl.exp2(g), DOT)
-    A = narrow(a.to(tl.float32) * tl.exp2(g - w_log.to(tl.float32) * LOG2_E), DOT)
-    K = narrow(k.to(tl.float32) * tl.exp2(-g), DOT)
-    B = narrow(b.to(tl.float32) * tl.exp2(-g), DOT)
-    return R, K, A, B
-
-
 class Plan(NamedTuple):
-    """The chunks of a batch, in an order where each comes after the one before it in its sequence."""
+    """The chunks of a batch. It serves one walk."""
 
-    table: Tensor  # four numbers a chunk if sequences are packed, then a zeroed counter for each state in flight
+    table: Tensor  # if sequences are packed, each chunk's sequence, start, stop and rank; then a flag for each boundary
     chunks: int  # at least as many as there are
     sequences: int
     length: int  # of every sequence, or 0 if they are packed
-    slots: int  # states in flight, per head
-    edges: int  # room for the states between chunks
+    boundaries: int  # at least as many as lie inside sequences
 
 
-def plan(r: Tensor, cu_seqlens: Tensor | None) -> Plan:
+def schedule(r: Tensor, cu_seqlens: Tensor | None) -> Plan:
     batch, length, heads, _ = r.shape
-    ranks, edges = -(-length // CHUNK.value), batch * length // CHUNK.value
+    ranks, boundaries = -(-length // CHUNK.value), batch * length // CHUNK.value
     if cu_seqlens is None:
-        return Plan(r.new_zeros(batch * heads, dtype=torch.int32), batch * ranks, batch, length, batch, edges)
+        return Plan(r.new_zeros(boundaries * heads, dtype=torch.int32), batch * ranks, batch, length, boundaries)
     sequences = cu_seqlens.shape[0] - 1
-    chunks, slots = min(ranks + sequences + 1, length), min(sequences, ranks)
-    table = r.new_zeros(4 * chunks + slots * heads, dtype=torch.int32)
-    _plan_kernel[(ranks,)](cu_seqlens.contiguous(), table, sequences, length, 256)
-    return Plan(table, chunks, sequences, 0, slots, edges)
+    chunks = ranks + sequences + 1
+    table = r.new_zeros(4 * chunks + boundaries * heads, dtype=torch.int32)
+    _plan_kernel[(ranks,)](cu_seqlens.contiguous(), table, sequences, length, heads)
+    return Plan(table, chunks, sequences, 0, boundaries)
 
 
 class Settings(NamedTuple):
@@ -205,14 +144,19 @@ class Settings(NamedTuple):
     forward: tl.dtype | None  # the operands of products (float32 means TF32), or None to go token by token
     backward: tl.dtype | None
     saved: torch.dtype  # of what the backward pass is given
+    registers: int | None = None  # a cap on those of a walk with bf16 products
 
 
 @functools.cache
 def settings(dtype: torch.dtype, size: int, device: torch.device) -> Settings:
-    if dtype == torch.float32 or size > 64 or not (INTERPRETED or torch.cuda.get_device_capability(device) >= (8, 0)):
+    capability = (9, 0) if INTERPRETED else torch.cuda.get_device_capability(device)
+    if dtype == torch.float32 or size > 64 or capability < (8, 0):
         block = max(16, triton.next_power_of_2(size))
         return Settings(block, min(max(block * block // 1024, 1), 16), None, None, torch.float32)
     if INTERPRETED:  # which has no bfloat16 arithmetic
         return Settings(64, 4, tl.float32, tl.float32, torch.float32)
-    # The factors overflow fp16. TF32 has its precision and enough range.
-    return Settings(64, 4, tl.float32 if dtype == torch.float16 else tl.bfloat16, tl.bfloat16, torch.bfloat16)
+    # A chunk's factors overflow fp16. TF32 has its precision and enough range, but only Hopper has room for the tiles.
+    forward = tl.float32 if dtype == torch.float16 and capability == (9, 0) else tl.bfloat16
+    # 168 puts three programs on a multiprocessor. Later Tritons hold more operands in registers, and would spill.
+    registers = 168 if capability == (9, 0) and triton.__version__.startswith("3.6.") else None
+    return Settings(64, 4, forward, tl.bfloat16, torch.bfloat16, registers)

@@ -4,25 +4,23 @@ The two walks leave the state at each chunk's start and its gradient at the chun
 of r, w_log, k, a and b need from outside the chunk. docs/derivation.md has the algebra.
 """
 
+import torch
 from torch import Tensor
 
-from .rwkv7_triton_chunk import (
-    CHUNK,
+from .rwkv7_triton_chunk import CHUNK, INTERPRETED, locate, saved_index, schedule, settings, state_at
+from .rwkv7_triton_chunk_tiles import (
     LOG2_E,
-    Plan,
+    MAX_DECAY,
     causal,
     factor,
+    load_state,
     load_token,
-    locate,
-    log_decay,
     narrow,
-    running_sum,
-    saved_index,
-    settings,
-    state_at,
+    split,
     store_token,
     tile,
-    tokens_of,
+    triangle,
+    widen,
 )
 from .rwkv7_triton_chunk_walk import walk
 
@@ -32,31 +30,19 @@ try:
 except ImportError as error:  # transformers would make a bare import a requirement of the whole model
     raise ImportError("the Triton kernels need the triton package") from error
 
-STRIDE = tl.constexpr(8)  # tokens between the states from which the token-by-token path replays
+REPLAY = tl.constexpr(8)  # tokens between the states from which the token-by-token path replays the others
 
 
-@triton.jit(do_not_specialize=["sequences", "length", "edges", "has_initial", "has_final"])
+@triton.jit(do_not_specialize=["sequences", "length", "boundaries", "has_initial", "has_final"])
 def _gradient_kernel(
-    r: tl.tensor,
-    w_log: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    a: tl.tensor,
-    b: tl.tensor,
-    u: tl.tensor,
-    dy: tl.tensor,
-    du: tl.tensor,
+    inputs: tl.tuple,
+    gradients: tl.tuple,
     states: tl.tensor,
     dstates: tl.tensor,
-    dr: tl.tensor,
-    dw: tl.tensor,
-    dk: tl.tensor,
-    da: tl.tensor,
-    db: tl.tensor,
     table: tl.tensor,
     sequences: int,
     length: int,
-    edges: int,
+    boundaries: int,
     has_initial: int,
     has_final: int,
     HEADS: tl.constexpr,
@@ -64,72 +50,143 @@ def _gradient_kernel(
     BLOCK: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
-    chunk = locate(table, sequences, length, HEADS, False)
-    r, w_log, k, v, a, b, u, dy, du, dr, dw, dk, da, db = [
-        tokens_of(x, chunk, HEADS, SIZE) for x in (r, w_log, k, v, a, b, u, dy, du, dr, dw, dk, da, db)
-    ]
-    offsets, mask = tile(chunk.size, HEADS * SIZE, CHUNK, SIZE, BLOCK)
+    chunk = locate(table, sequences, length, HEADS, SIZE, False)
+    inputs, gradients = [x + chunk.origin for x in inputs], [x + chunk.origin for x in gradients]
+    offsets, mask = tile(chunk.size, HEADS * SIZE, SIZE, CHUNK, BLOCK)
     if (chunk.sequence < 0) | (chunk.size == 0):
         for i in tl.static_range(5):
-            tl.store((dr, dw, dk, da, db)[i] + offsets, 0.0, mask)
+            tl.store(gradients[i] + offsets, 0.0, mask)
         return
 
-    square, inside = tile(SIZE, SIZE, BLOCK, SIZE, BLOCK)
-    states = state_at(states, saved_index(chunk, edges, False), chunk, HEADS, SIZE) + square
-    dstates = state_at(dstates, saved_index(chunk, edges, True), chunk, HEADS, SIZE) + square
-    has_state = inside & (square * 0 + chunk.before + has_initial > 0)
-    has_dstate = inside & (square * 0 + chunk.after + has_final > 0)
+    states = state_at(states, saved_index(chunk, boundaries, False), chunk, HEADS, SIZE)
+    dstates = state_at(dstates, saved_index(chunk, boundaries, True), chunk, HEADS, SIZE)
+    has_state, has_dstate = chunk.before + has_initial > 0, chunk.after + has_final > 0
 
     if DOT is not None:
-        w, rt, kt, at, bt = [tl.load(x + offsets, mask, 0.0).T for x in (w_log, r, k, a, b)]
-        U, V, dY, dU = [tl.load(x + offsets, mask, 0.0).T.to(DOT) for x in (u, v, dy, du)]
-        S, dS = tl.load(states, has_state, 0.0).T, tl.load(dstates, has_dstate, 0.0).T
-        g, total, mild = log_decay(w, DOT)
-        if mild:
-            R, K, A, B = factor(rt, w, kt, at, bt, g, DOT)
-            dS = narrow(dS.to(tl.float32) * tl.exp2(total)[:, None], DOT)
-            first = tl.sum(dS.to(tl.float32) * S.to(tl.float32), 1)
-            rb, rk = narrow(causal(tl.dot(dY.T, U), 0, False), DOT), narrow(causal(tl.dot(dY.T, V), 0, False), DOT)
-            ab, ak = narrow(causal(tl.dot(dU.T, U), 1, False), DOT), narrow(causal(tl.dot(dU.T, V), 1, False), DOT)
-
-            dB = tl.dot(A, ab, tl.dot(R, rb, tl.dot(dS, U)))
-            tl.store(db + offsets, (dB * tl.exp2(-g)).to(db.dtype.element_ty).T, mask)
-            dg = -dB * B.to(tl.float32)
-            dK = tl.dot(A, ak, tl.dot(R, rk, tl.dot(dS, V)))
-            tl.store(dk + offsets, (dK * tl.exp2(-g)).to(dk.dtype.element_ty).T, mask)
-            dg -= dK * K.to(tl.float32)
-            dR = tl.dot(S, dY)
-            first += tl.sum(dR * R.to(tl.float32), 1)
-            dR = tl.dot(K, rk.T, tl.dot(B, rb.T, dR))
-            tl.store(dr + offsets, (dR * tl.exp2(g)).to(dr.dtype.element_ty).T, mask)
-            dg += dR * R.to(tl.float32)
-            dA = tl.dot(S, dU)
-            first += tl.sum(dA * A.to(tl.float32), 1)
-            dA = tl.dot(K, ak.T, tl.dot(B, ab.T, dA))
-            tl.store(da + offsets, (dA * tl.exp2(g - w.to(tl.float32) * LOG2_E)).to(da.dtype.element_ty).T, mask)
-            dW = running_sum(-dg - dA * A.to(tl.float32), first[:, None] + dg, DOT)
-            tl.store(dw + offsets, dW.to(dw.dtype.element_ty).T, mask)
+        # Every tile is transposed, so that sums over tokens and over values stay within a warp.
+        r, k, a, b = [tl.load(x + offsets, mask, 0.0) for x in inputs[:4]]
+        dS = load_state(dstates, has_dstate, SIZE, BLOCK)
+        V, U, dY, dU = [tl.load(x + offsets, mask, 0.0).T.to(DOT) for x in inputs[5:]]
+        S = load_state(states, has_state, SIZE, BLOCK).T
+        w = tl.load(inputs[4] + offsets, mask, 0.0).T
+        r, k, a, b, dS = [_pinned(x).T for x in (r, k, a, b, dS)]
+        if w.dtype == tl.bfloat16 and not INTERPRETED:
+            g = tl.dot(w, triangle(DOT, True)) * LOG2_E
+        else:  # the floor is too strong to factor
+            w, rest = split(tl.maximum(w.to(tl.float32), -MAX_DECAY, propagate_nan=tl.PropagateNan.ALL), DOT)
+            g = _running_sum(w, rest, None) * LOG2_E
+        total = tl.min(g, 1)
+        if tl.min(total) >= -MAX_DECAY:
+            G = narrow(dS.to(tl.float32) * tl.exp2(total)[:, None], DOT)
+            # Widened here, not by `widen`, for Triton to transpose them while they are 16 bits wide.
+            r_, w_, k_, a_, b_ = [z.to(tl.float32) for z in (r, w, k, a, b)]
+            _differentiate_chunk(factor(r_, w_, k_, a_, b_, g, DOT), w, g, V, U, dY, dU, S, G, gradients, offsets, mask)
             return
+    _differentiate_tokens(
+        inputs, gradients, states, has_state, load_state(dstates, has_dstate, SIZE, BLOCK), chunk.size, HEADS, SIZE
+    )
 
-    # The recurrence cannot be undone, so each state is replayed from one at most STRIDE tokens back.
-    dstate = tl.load(dstates, has_dstate, 0.0).to(tl.float32)
-    for index in range(tl.cdiv(chunk.size, STRIDE)):
-        start = ((chunk.size - 1) // STRIDE - index) * STRIDE
-        stop = tl.minimum(start + STRIDE, chunk.size)
-        base = _replay(tl.load(states, has_state, 0.0).to(tl.float32), (w_log, k, v, b, u), 0, start, HEADS, SIZE)
+
+@triton.jit
+def _pinned(x: tl.tensor) -> tl.tensor:
+    """A 16-bit tile, unchanged. Without this Triton transposes tiles as it loads them, waiting for each in turn."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2)
+    return x
+
+
+@triton.jit
+def _differentiate_chunk(
+    factored: tl.tuple,
+    w_log: tl.tensor,
+    g: tl.tensor,
+    V: tl.tensor,
+    U: tl.tensor,
+    dY: tl.tensor,
+    dU: tl.tensor,
+    S: tl.tensor,
+    G: tl.tensor,
+    gradients: tl.tuple,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+) -> None:
+    """The gradients of R, K, A and B, scaled back, and that of `w_log` as `first` plus a running sum of `rise`.
+
+    The terms of that sum mostly cancel, and do so exactly because they use the operands as they were rounded.
+    """
+    R, K, A, B = factored
+    dr, dw, dk, da, db = gradients
+    DOT: tl.constexpr = R.dtype
+    inverse = tl.exp2(g * -1.0)
+    dS = narrow(tl.dot(A, dU.T, tl.dot(R, dY.T, widen(G))), DOT)
+    first = tl.sum(tl.where(tl.arange(0, 64)[:, None] == tl.arange(0, 64)[None, :], tl.dot(dS, S.T), 0.0), 1)
+    rb, rk = causal(tl.dot(dY.T, U), 0, False, DOT), causal(tl.dot(dY.T, V), 0, False, DOT)
+    ab, ak = causal(tl.dot(dU.T, U), 1, False, DOT), causal(tl.dot(dU.T, V), 1, False, DOT)
+
+    dB = tl.dot(A, ab, tl.dot(R, rb, tl.dot(G, U)))
+    rise = dB * widen(B)
+    _store(db, dB * inverse, offsets, mask)
+    dK = tl.dot(A, ak, tl.dot(R, rk, tl.dot(G, V)))
+    rise = tl.fma(dK, widen(K), rise)
+    _store(dk, dK * inverse, offsets, mask)
+
+    root = tl.rsqrt(inverse)
+    decay = root * root  # exp2(g), which there are not the registers to keep
+    dR = tl.dot(K, rk.T, tl.dot(B, rb.T, tl.dot(S, dY)))
+    rise = tl.fma(dR * -1.0, widen(R), rise)
+    _store(dr, dR * decay, offsets, mask)
+    dA = tl.dot(K, ak.T, tl.dot(B, ab.T, tl.dot(S, dU)))
+    _store(da, dA * decay * tl.exp2(widen(w_log) * -LOG2_E), offsets, mask)
+
+    rounded, rest = split(tl.fma(dA * -1.0, widen(A), rise), DOT)
+    _store(dw, _running_sum(rounded, rest, first[:, None] - rise), offsets, mask)
+
+
+@triton.jit
+def _running_sum(rounded: tl.tensor, rest: tl.tensor, start: tl.tensor) -> tl.tensor:
+    ones = triangle(rounded.dtype, True)
+    return tl.dot(rest, ones, tl.dot(rounded, ones, start))
+
+
+@triton.jit
+def _store(x: tl.tensor, transposed: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(x + offsets, transposed.to(x.dtype.element_ty).T, mask)
+
+
+@triton.jit
+def _differentiate_tokens(
+    inputs: tl.tuple,
+    gradients: tl.tuple,
+    states: tl.tensor,
+    has_state: tl.tensor,
+    dstate: tl.tensor,
+    size: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """The same from the recurrence itself, with no cancellation. It cannot be undone, so states are replayed."""
+    BLOCK: tl.constexpr = dstate.shape[0]
+    dstate = dstate.to(tl.float32)
+    for index in range(tl.cdiv(size, REPLAY)):
+        start = ((size - 1) // REPLAY - index) * REPLAY
+        stop = tl.minimum(start + REPLAY, size)
+        base = _replay(load_state(states, has_state, SIZE, BLOCK).to(tl.float32), inputs, 0, start, HEADS, SIZE)
         for back in range(stop - start):
             t = stop - 1 - back
-            before = _replay(base, (w_log, k, v, b, u), start, t, HEADS, SIZE)
-            after = _replay(before, (w_log, k, v, b, u), t, t + 1, HEADS, SIZE)
-            u_t, v_t, dy_t, du_t = [load_token(z, t, HEADS, SIZE, BLOCK)[:, None] for z in (u, v, dy, du)]
-            w_t = tl.exp(load_token(w_log, t, HEADS, SIZE, BLOCK))
-            dstate += dy_t * load_token(r, t, HEADS, SIZE, BLOCK)[None, :]
-            store_token(dr, t, tl.sum(after * dy_t, 0), HEADS, SIZE)
-            store_token(dw, t, tl.sum(dstate * before, 0) * w_t, HEADS, SIZE)
-            store_token(dk, t, tl.sum(dstate * v_t, 0), HEADS, SIZE)
-            store_token(da, t, tl.sum(before * du_t, 0), HEADS, SIZE)
-            store_token(db, t, tl.sum(dstate * u_t, 0), HEADS, SIZE)
-            dstate = dstate * w_t[None, :] + du_t * load_token(a, t, HEADS, SIZE, BLOCK)[None, :]
+            before = _replay(base, inputs, start, t, HEADS, SIZE)
+            after = _replay(before, inputs, t, t + 1, HEADS, SIZE)
+            r, _k, a, _b, w_log, v, u, dy, du = [load_token(x, t, HEADS, SIZE, BLOCK).to(tl.float32) for x in inputs]
+            dstate += dy[:, None] * r[None, :]
+            terms = (
+                after * dy[:, None],
+                dstate * before * tl.exp(w_log)[None, :],
+                dstate * v[:, None],
+                before * du[:, None],
+                dstate * u[:, None],
+            )
+            for i in tl.static_range(5):
+                store_token(gradients[i], t, tl.sum(terms[i], 0), HEADS, SIZE)
+            dstate = dstate * tl.exp(w_log)[None, :] + du[:, None] * a[None, :]
 
 
 @triton.jit
@@ -137,24 +194,32 @@ def _replay(
     state: tl.tensor, inputs: tl.tuple, start: tl.tensor, stop: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
     for t in range(start, stop):
-        w_log, k, v, b, u = [load_token(x, t, HEADS, SIZE, state.shape[0]) for x in inputs]
+        k, _a, b, w_log, v, u = [load_token(x, t, HEADS, SIZE, state.shape[0]).to(tl.float32) for x in inputs[1:7]]
         state = state * tl.exp(w_log)[None, :] + u[:, None] * b[None, :] + v[:, None] * k[None, :]
     return state
 
 
 def backward(
-    inputs: list[Tensor], u: Tensor, states: Tensor, dy: Tensor, dfinal: Tensor | None, plan: Plan, has_initial: bool
-) -> list[Tensor]:
-    """The gradients of r, w_log, k, v, a, b and the initial state, from contiguous inputs and what their walk saved."""
-    r, w_log, k, _, a, b = inputs
+    inputs: list[Tensor],
+    u: Tensor,
+    states: Tensor,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    cu_seqlens: Tensor | None,
+    has_initial: bool,
+) -> list[Tensor | None]:
+    """The gradients of r, w_log, k, v, a, b and the initial state, from the inputs and what their walk saved."""
+    r, w_log, k, v, a, b, dy = (x.contiguous() for x in (*inputs, dy))
     _, _, heads, size = r.shape
-    block, warps, _, dot, _ = settings(r.dtype, size, r.device)
-    dv, dinitial, du, dstates = walk([r, w_log, k, dy, a, b], dfinal, plan, has_initial, save=True, reverse=True)
+    build = settings(r.dtype, size, r.device)
     dr, dw, dk, da, db = (x.new_empty(x.shape) for x in (r, w_log, k, a, b))
-    _gradient_kernel[(plan.chunks * heads,)](
-        *inputs, u, dy, du, states, dstates, dr, dw, dk, da, db,
-        plan.table, plan.sequences, plan.length, plan.edges, int(has_initial), int(dfinal is not None),
-        heads, size, block, dot,
-        num_warps=warps,
-    )  # fmt: skip
+    with torch.cuda.device(r.get_device()):
+        plan = schedule(r, cu_seqlens)
+        dv, dinitial, du, dstates = walk([r, w_log, k, dy, a, b], dfinal, plan, has_initial, save=True, reverse=True)
+        _gradient_kernel[(plan.chunks * heads,)](
+            (r, k, a, b, w_log, v, u, dy, du), (dr, dw, dk, da, db), states, dstates,
+            plan.table, plan.sequences, plan.length, plan.boundaries, int(has_initial), int(dfinal is not None),
+            heads, size, build.block, build.backward,
+            num_warps=build.warps,
+        )  # fmt: skip
     return [dr, dw, dk, dv, da, db, dinitial]

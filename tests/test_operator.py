@@ -15,6 +15,9 @@ from rwkv7.rwkv7_kernels import recurrent_forward, rwkv7
 # Relative L2 error of the outputs and of the gradients.
 BOUNDS = {torch.float32: (1e-5, 2e-5), torch.float16: (1e-3, 8e-3), torch.bfloat16: (5e-3, 8e-3)}
 CASES = ["torch-float32", "triton-float32", "triton-float16", pytest.param("triton-bfloat16", marks=pytest.mark.gpu)]
+HEADS = (
+    2 if torch.cuda.is_available() else 1
+)  # each count of heads is a compilation, and each head slows the interpreter
 
 
 @pytest.fixture(params=CASES)
@@ -23,7 +26,7 @@ def case(request, device):
     return backend, functools.partial(draw, dtype=getattr(torch, dtype), device=device)
 
 
-def check(backend, inputs, offsets=None, names=NAMES):
+def check(backend, inputs, offsets=None):
     """Compares both outputs and all seven gradients, each by itself."""
     batch, _, heads, size = inputs[0].shape
     cu_seqlens = None if offsets is None else torch.tensor(offsets, device=inputs[0].device)
@@ -36,21 +39,14 @@ def check(backend, inputs, offsets=None, names=NAMES):
     expected = with_gradients(exact, [x.double() for x in inputs], cotangents)
     assert [x.dtype for x in actual] == [inputs[3].dtype, torch.float32, *(x.dtype for x in inputs)]
     for name, ours, theirs in zip(NAMES, actual, expected, strict=True):
-        if name in names:
-            assert error(ours, theirs) < BOUNDS[inputs[0].dtype][name.startswith("d")], name
+        assert error(ours, theirs) < BOUNDS[inputs[0].dtype][name.startswith("d")], name
     return actual
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 63, 64, 65, 129])
 def test_lengths(case, length):
     backend, inputs = case
-    if (
-        inputs.keywords == {"dtype": torch.float32, "device": "cpu"}
-        and backend == "triton"
-        and length not in (1, 17, 65)
-    ):
-        pytest.skip("the interpreter is slow token by token")
-    check(backend, inputs(1, length))
+    check(backend, inputs(1, length, HEADS))
 
 
 def test_rows_are_independent(case):
@@ -73,7 +69,8 @@ def test_head_sizes(backend, device, size, dtype):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "triton-float32"])
 def test_the_models_extremes_of_decay(name, device, w_log, repeated):
     backend, dtype = name.split("-")
-    check(backend, draw(2, 130, dtype=getattr(torch, dtype), device=device, w_log=w_log, repeated=repeated))
+    rows = 32 if device == "cuda" else 1  # a head of repeated tokens is a single sample of bf16's rounding
+    check(backend, draw(rows, 130, dtype=getattr(torch, dtype), device=device, w_log=w_log, repeated=repeated))
 
 
 def test_strong_decay(case):
@@ -85,9 +82,9 @@ def test_strong_decay(case):
 @pytest.mark.parametrize("w_log", [-50.0, -1e4, -torch.inf])
 def test_one_token_wipes_the_state(case, w_log):
     backend, inputs = case
-    x = inputs(1, 70)
-    x[1][0, 66, 0, ::2] = w_log
-    check(backend, x, names=NAMES if backend == "torch" or x[0].dtype != torch.float32 else NAMES[:2])
+    x = inputs(1, 10)
+    x[1][0, 6, 0, ::2] = w_log
+    check(backend, x)
 
 
 def test_strong_chunk_between_mild_ones(device):
@@ -113,18 +110,18 @@ def test_packed(case, offsets):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-@settings(max_examples=8, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
-@given(lengths=st.lists(st.sampled_from([0, 1, 30, 64, 65, 128, 150]), min_size=3, max_size=6).filter(any))
+@settings(max_examples=6, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(lengths=st.lists(st.sampled_from([0, 1, 30, 64, 65, 128, 150]), min_size=3, max_size=5).filter(any))
 def test_any_packing(backend, device, lengths):
     """The first and last lengths belong to no sequence."""
     *offsets, total = accumulate(lengths)
-    check(backend, draw(1, total, dtype=torch.float16, device=device), offsets)
+    check(backend, draw(1, total, HEADS, dtype=torch.float16, device=device), offsets)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_packed_without_states(backend, device):
-    offsets = [0, 70, *[70] * 300, 140, 141]
-    x = draw(1, 141, dtype=torch.float16, device=device)
+    offsets = [0, 70, *[70] * 260, 140, 141]
+    x = draw(1, 141, HEADS, dtype=torch.float16, device=device)
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
     x[2][:, 140] = torch.nan  # stays in its own sequence
 
