@@ -17,8 +17,8 @@ import rwkv7
 
 RUNS = {  # The first is the one that the others must follow.
     "PyTorch, fp32": ("torch", torch.float32),
-    "Triton, fp32": ("auto", torch.float32),
-    "Triton, bf16 autocast": ("auto", torch.bfloat16),
+    "Triton, fp32": ("triton", torch.float32),
+    "Triton, bf16 autocast": ("triton", torch.bfloat16),
 }
 BATCH, LENGTH = 16, 256
 TOLERANCE = 0.02  # nats, on average over the steps
