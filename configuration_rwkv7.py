@@ -56,5 +56,13 @@ class Rwkv7Config(PreTrainedConfig):
             "AutoModelForSequenceClassification": "modeling_rwkv7.Rwkv7ForSequenceClassification",
         }
 
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What config.json holds, which leaves out `model_type`.
+
+        `import fla` claims "rwkv7" for another layout, and the Auto classes prefer such a claim to a folder's own code.
+        They would load our folders as fla's model, with every weight random.
+        """
+        return {key: value for key, value in super().to_diff_dict().items() if key != "model_type"}
+
 
 Rwkv7Config.register_for_auto_class()

@@ -2,74 +2,76 @@
 
 from collections import deque
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
+from transformers.generation import MaxTimeCriteria, StopStringCriteria
 
 from .cache_rwkv7 import Rwkv7Cache
 from .decoder_rwkv7 import Decoder, bucket, decoder_under
 from .graphs_rwkv7 import capture
 from .inputs_rwkv7 import Tokens
 from .inspection_rwkv7 import Snapshot
-from .processors_rwkv7 import TurnEnd
+from .processors_rwkv7 import Stops, TurnEnd
 from .sampling_rwkv7 import IDLE, RING, Sampling, read_sampling
 
 if TYPE_CHECKING:
     from .rwkv7_step import Step
 
-DEVICE_CRITERIA = (MaxLengthCriteria, EosTokenCriteria)
 HOST_CRITERIA = (MaxTimeCriteria, StopStringCriteria, TurnEnd)  # These work on the host's copy of the ids.
 SMALLEST_SHRINK = 16  # Below this many rows, a smaller graph is hardly faster.
 
 
-def decode_on_device(
-    model: Any,
-    prompt: Tensor,
-    logits: Tensor,
-    cache: Rwkv7Cache,
-    cache_is_kept: bool,
-    processors: LogitsProcessorList,
-    criteria: StoppingCriteriaList,
-    config: GenerationConfig,
-    streamer: Any,
-) -> Tensor | None:
-    """Continues from the prompt's last `logits`. Returns the sequences, or None if this loop cannot serve the call."""
-    if cache.tape is not None or any(type(c) not in DEVICE_CRITERIA + HOST_CRITERIA for c in criteria):
+@dataclass
+class Call:
+    """One call of greedy search or sampling, once its prompt has been read."""
+
+    prompt: Tensor
+    logits: Tensor  # for the first new token
+    cache: Rwkv7Cache
+    cache_is_kept: bool  # whether the caller will see it again
+    processors: list
+    stops: Stops
+    do_sample: bool
+    pad: int
+    streamer: Any
+
+
+def decode_on_device(model: Any, call: Call) -> Tensor | None:
+    """Returns the sequences, or None if this loop cannot serve the call."""
+    prompt, logits, (limit, eos, watchers) = call.prompt, call.logits, call.stops
+    if call.cache.tape is not None or any(type(watcher) not in HOST_CRITERIA for watcher in watchers):
         return None
     decoder = decoder_under(model)
     if decoder is None or logits.device != decoder.device:
         return None
-    if (sampling := read_sampling(prompt, logits, processors, criteria, config.do_sample)) is None:
+    if (sampling := read_sampling(prompt, logits, call.processors, eos, call.do_sample)) is None:
         return None
 
-    limit = min(c.max_length for c in criteria if type(c) is MaxLengthCriteria)
-    watchers = StoppingCriteriaList(c for c in criteria if type(c) in HOST_CRITERIA)
     # A step that starts before the host's verdict cannot be taken back, which matters only if the cache is kept.
-    run_ahead = not (watchers and cache_is_kept)
-    pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+    run_ahead = not (watchers and call.cache_is_kept)
     ids, length = prompt.to("cpu", torch.long), prompt.shape[1]
     live = torch.ones(len(ids), dtype=torch.bool, device="cpu")
 
-    with Run(model, decoder, cache, sampling) as run:
+    with Run(model, decoder, call.cache, sampling) as run:
         run.start(logits)
         while True:
             if run_ahead and length + 1 < limit:
                 run.launch()
-            tokens = run.collect().where(live, pad)
+            tokens = run.collect().where(live, call.pad)
             if length == ids.shape[1]:
                 ids = F.pad(ids, (0, min(limit - length, max(length, 1024))))
             ids[:, length] = tokens
             length += 1
-            live = live & ~torch.isin(tokens, sampling.eos)
+            live = live & ~torch.isin(tokens, eos)
             if watchers and (stopped := live & watchers(ids[:, :length], None)).any():
                 live = live & ~stopped
                 run.stop(stopped)
-            if streamer is not None:
-                streamer.put(tokens)
+            if call.streamer is not None:
+                call.streamer.put(tokens)
             if length >= limit or not live.any():
                 return ids[:, :length].contiguous().to(prompt.device)
             run.shrink(live)
@@ -110,7 +112,8 @@ class Run(ExitStack):
         def build() -> Stage:
             return Stage(self.decoder.new_step(model.base_model, rows, 1), model.head, model.config.vocab_size)
 
-        stage = self.enter_context(self.decoder.steps.borrow((rows, id(model.head), Snapshot(model.head).marks), build))
+        head = Snapshot(model.head)
+        stage = self.enter_context(self.decoder.steps.borrow((rows, head.marks, [*map(id, head.members)]), build))
         stage.sampler.load(self.sampling)
         return stage
 

@@ -4,6 +4,7 @@ A fingerprint is three integers a row: the count of real tokens, a hash of them 
 Saved caches hold these numbers, so the hash is part of their format.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,13 +20,14 @@ def extend(fingerprint: Tensor, ids: Tensor | None, real: Tensor | None) -> Tens
     """The fingerprint after also reading the real ones of `ids`."""
     if ids is None:
         return torch.full_like(fingerprint, UNKNOWN)
-    real = torch.ones_like(ids) if real is None else real
-    count = fingerprint[:, :1]
-    position = count + real.cumsum(1)
-    scrambled = ((position << 32) + ids) * 0x2545F4914F6CDD1D
-    terms = (scrambled ^ (scrambled >> 29)) * 0x5851F42D4C957F2D * real
-    sums = torch.stack([real.long(), terms, terms * (position <= OPENING)], dim=1).sum(2)
-    return torch.where(count == UNKNOWN, fingerprint, fingerprint + sums)
+    # NumPy, because this runs at every step, on arrays so small that only the cost of a call counts.
+    before, tokens = fingerprint.numpy(), ids.numpy()
+    counted = np.ones(tokens.shape, np.int64) if real is None else real.numpy().astype(np.int64)
+    position = before[:, :1] + counted.cumsum(1)
+    scrambled = ((position << 32) + tokens) * 0x2545F4914F6CDD1D
+    terms = (scrambled ^ (scrambled >> 29)) * 0x5851F42D4C957F2D * counted
+    sums = np.array([counted, terms, terms * (position <= OPENING)]).sum(2).T
+    return torch.from_numpy(before + sums * (before[:, :1] != UNKNOWN))
 
 
 def unread(fingerprint: Tensor, ids: Tensor, real: Tensor) -> Tensor:

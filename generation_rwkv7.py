@@ -13,11 +13,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .cache_rwkv7 import Rwkv7Cache
 from .decoder_rwkv7 import decoder_under, release_decoder
-from .device_loop_rwkv7 import decode_on_device
+from .device_loop_rwkv7 import Call, decode_on_device
 from .fingerprint_rwkv7 import UNKNOWN, unread
 from .graphs_rwkv7 import GRAPH_LOCK
 from .inputs_rwkv7 import EMPTY_PROMPT, read_tokens
-from .processors_rwkv7 import PENALTY_DEFAULTS, Rwkv7Penalties, TurnEnd
+from .processors_rwkv7 import PENALTY_DEFAULTS, Rwkv7Penalties, Stops, TurnEnd
 
 # transformers 5.24 renamed the argument. Users may give either name on any version.
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -191,10 +191,12 @@ class Rwkv7GenerationMixin(GenerationMixin):
             for name in ("scores", "logits")
             if config.return_dict_in_generate and getattr(config, f"output_{name}")
         }
-        arguments = input_ids, logits, cache, cache_is_kept, logits_processor, stopping_criteria, config, streamer
-        sequences = None if records else decode_on_device(self, *arguments)
+        pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        stops = Stops.of(stopping_criteria)
+        call = Call(input_ids, logits, cache, cache_is_kept, logits_processor, stops, config.do_sample, pad, streamer)
+        sequences = None if records else decode_on_device(self, call)
         if sequences is None:
-            sequences = self._decode_on_host(*arguments, records)
+            sequences = self._decode_on_host(call, records)
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
@@ -202,50 +204,46 @@ class Rwkv7GenerationMixin(GenerationMixin):
         kept = {name: tuple(steps) for name, steps in records.items()}
         return GenerateDecoderOnlyOutput(sequences=sequences, **kept, **{CACHE_NAME: cache})
 
-    def _decode_on_host(
-        self,
-        ids: Tensor,
-        logits: Tensor,
-        cache: Rwkv7Cache,
-        cache_is_kept: bool,
-        processors: LogitsProcessorList,
-        criteria: StoppingCriteriaList,
-        config: GenerationConfig,
-        streamer: Any,
-        records: dict[str, list[Tensor]],
-    ) -> Tensor:
-        """The loop for any device, processor and criterion: one forward pass and one wait a step."""
-        pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
-        live = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
+    def _decode_on_host(self, call: Call, records: dict[str, list[Tensor]]) -> Tensor:
+        """The loop for any device, processor and criterion: one step of the model and one wait a token."""
+        ids, logits, cache, stops = call.prompt, call.logits, call.cache, call.stops
+        live, vocab_size = torch.ones(len(ids), dtype=torch.bool, device="cpu"), self.config.vocab_size
         device = ids.device if self.device.type == "meta" else self.device  # An offloaded embedding moves its input.
         while True:
-            logits = logits.to(ids.device, torch.float32, copy=True)
+            scores = logits.to(ids.device, torch.float32)
             if "logits" in records:
-                records["logits"].append(logits.clone())
-            scores = processors(ids, logits)
+                records["logits"].append(scores.clone())
+            for processor in call.processors:
+                scores = processor(ids, scores)
             if "scores" in records:
                 records["scores"].append(scores)
-            if config.do_sample:
+            if call.do_sample:
                 with GRAPH_LOCK:  # PyTorch's CUDA generator cannot be used while another thread captures.
-                    tokens = torch.multinomial(F.softmax(scores, dim=-1), 1)[:, 0]
+                    tokens = torch.multinomial(F.softmax(scores, dim=-1), 1)
             else:
-                tokens = scores.argmax(-1)
-            tokens = tokens.where(live, pad)
-            ids = torch.cat([ids, tokens[:, None]], dim=1)
-            live = live & ~criteria(ids, tuple(records["scores"]) if "scores" in records else None)
+                tokens = scores.argmax(-1, keepdim=True)
+            if not live.all():
+                tokens = tokens.where(live[:, None].to(ids.device, non_blocking=True), call.pad)
+            ids = torch.cat([ids, tokens], dim=1)
+            stopped = stops.others and stops.others(ids, tuple(records["scores"]) if "scores" in records else None)
             # The decoder is checked before the wait, while the card is still busy.
             decoder = decoder_under(self) if cache.tape is None else None
-            chosen, unfinished = torch.stack([tokens, live]).cpu()
-            if streamer is not None:
-                streamer.put(chosen)
-            if not unfinished.any():
+
+            chosen = tokens.cpu()
+            live = live & (chosen != stops.eos).all(1)
+            if stops.others:
+                live = live & ~stopped.cpu()
+            if call.streamer is not None:
+                call.streamer.put(chosen[:, 0])
+            if ids.shape[1] >= stops.max_length or not live.any():
                 return ids
-            mask = unfinished[:, None] if cache_is_kept else None
+            mask = live[:, None] if call.cache_is_kept else None
             if decoder is None:
-                logits = self(tokens[:, None].to(device), mask, cache=cache, return_dict=True).logits[:, -1]
+                logits = self(tokens.to(device), mask, cache=cache, return_dict=True).logits[:, -1]
             else:
-                fed = read_tokens(chosen[:, None], None, mask, self.config.vocab_size)
-                logits = self.head(decoder.step(self.base_model, fed, cache)[:, 0])
+                logits = self.head(
+                    decoder.step(self.base_model, read_tokens(chosen, None, mask, vocab_size), cache)[:, 0]
+                )
 
 
 @functools.lru_cache(8)

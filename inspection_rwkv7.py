@@ -1,8 +1,7 @@
 """What the fused step may assume about a model that hooks, adapters and optimizers are free to change at any time."""
 
-from collections.abc import Iterable
 from itertools import chain, repeat
-from operator import contains
+from operator import attrgetter, contains, is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +9,8 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling", "training")
+TABLES = attrgetter("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+END = object()
 GLOBAL_HOOKS = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
 # Trainers leave these on a model. With no gradients and no labels, they change nothing but precision.
 TRAINING_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
@@ -22,32 +23,29 @@ class Snapshot:
     def __init__(self, root: nn.Module) -> None:
         everything = list(root.modules())
         self.modules = everything[1:]  # Not the root, which holds this in turn.
+        self.attributes = list(map(vars, self.modules))
         self.adapters = [vars(module) for module in everything if "base_layer" in module._modules]
-        self.members = [members for module in everything for members in (module._modules, module._parameters)]
-        self.hooks = [hooks for module in everything for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        tables = [*GLOBAL_HOOKS, *chain.from_iterable(map(TABLES, everything))]
+        self.empty = [table for table in tables if not table]
+        self.views = [table.values() for table in tables if table]  # These show later changes too.
         self.parameters = [parameter for parameter in root.parameters() if type(parameter) is nn.Parameter]
         # While these are held, nothing else can turn up with their identity or at their address.
-        self.held = list(_values(self.members)), [parameter.data for parameter in self.parameters]
+        self.members, self.memory = [*chain.from_iterable(self.views), END], [p.data for p in self.parameters]
         self.marks = self._marks(root)
 
     def _marks(self, root: nn.Module) -> tuple:
-        modules = [root, *self.modules]
         return (
-            list(map(id, _values(self.members))),
-            list(map(type, modules)),
-            list(chain(*filter(None, self.hooks), *GLOBAL_HOOKS)),
-            list(map(contains, map(vars, modules), repeat("forward"))),
+            (type(root), "forward" in vars(root)),
+            list(map(type, self.modules)),
+            sum(map(contains, self.attributes, repeat("forward"))),
             list(map(Tensor.data_ptr, self.parameters)),
             repr([adapter.get(name) for adapter in self.adapters for name in ADAPTER_SWITCHES]),
         )
 
     def holds(self, root: nn.Module) -> bool:
         """Whether a graph captured back then still does what the modules would."""
-        return self._marks(root) == self.marks
-
-
-def _values(dictionaries: list) -> Iterable:
-    return chain.from_iterable(map(dict.values, dictionaries))
+        same_members = all(map(is_, chain(*self.views, [END]), self.members))
+        return same_members and not any(self.empty) and self._marks(root) == self.marks
 
 
 def is_untouched(module: nn.Module) -> bool:

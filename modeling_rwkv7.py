@@ -345,7 +345,7 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
         last_columns: int,
         layers: list[Tensor] | None = None,
     ) -> Tensor:
-        """Advances `cache` over `tokens` and returns the last columns of the output. Fills `layers` with their inputs."""
+        """Advances `cache` over `tokens` and returns the output's last columns. `layers` gets each layer's input."""
         if cache is not None and cache.tape is not None:
             cache.tape.mark(cache, lambda tokens, cache: self._read(tokens, cache, decoder_for(self), 1))
         if cache is not None and decoder is not None and decoder.can_step(tokens, cache):

@@ -1,8 +1,12 @@
-"""RWKV's own generation settings, as a transformers logits processor and a stopping criterion."""
+"""RWKV's own generation settings, as a logits processor and a stopping criterion, and how a call's criteria divide."""
+
+import sys
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, StoppingCriteria
+from transformers import LogitsProcessor, StoppingCriteria, StoppingCriteriaList
+from transformers.generation import EosTokenCriteria, MaxLengthCriteria
 
 PENALTY_DEFAULTS = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "penalty_decay": 0.996}
 
@@ -51,4 +55,21 @@ class TurnEnd(StoppingCriteria):
         return any(
             len(ids) >= len(pattern) and all(map(set.__contains__, reversed(pattern), reversed(ids)))
             for pattern in self.patterns
+        )
+
+
+class Stops(NamedTuple):
+    """A call's stopping criteria, with the two that every call has reduced to numbers."""
+
+    max_length: int
+    eos: Tensor
+    others: StoppingCriteriaList
+
+    @classmethod
+    def of(cls, criteria: list) -> "Stops":
+        ends = [token for c in criteria if type(c) is EosTokenCriteria for token in c.eos_token_id.view(-1).tolist()]
+        return cls(
+            min((c.max_length for c in criteria if type(c) is MaxLengthCriteria), default=sys.maxsize),
+            torch.tensor(ends, dtype=torch.long, device="cpu"),
+            StoppingCriteriaList(c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria)),
         )

@@ -15,7 +15,6 @@ from .rwkv7_triton_step_single import (
     Mixing,
     add_parts,
     add_projection,
-    copy_shifts,
     feed_forward_parts,
     mix_and_project,
 )
@@ -73,10 +72,9 @@ class Step:
         """Five launches a layer."""
         batch, plan, v_first = self.batch, self.plan, None
         assert plan.rkv and plan.output and plan.key and plan.value  # noqa: PT018
-        shifts = copy_shifts(batch, len(self.blocks), self.table.shape[1], plan.mix)
-        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.mix)
-        for layer, (block, (att_shift, ffn_shift)) in enumerate(zip(self.blocks, shifts, strict=True)):
-            att, ffn = block.att, block.ffn
+        shifts, hidden = embed(batch, self.ids, self.table, self.blocks[0].ln0, plan.mix, 2 * len(self.blocks))
+        for layer, block in enumerate(self.blocks):
+            att, ffn, att_shift, ffn_shift = block.att, block.ffn, shifts[2 * layer], shifts[2 * layer + 1]
             mixing = Mixing(batch, 3 * layer, block.ln1, att_shift)
             products = _rkv(att, att.mixers) + _low_rank_in(att, att.mixers)
             r, k, v, *gates = mix_and_project(hidden, mixing, products, plan.rkv)
@@ -90,7 +88,7 @@ class Step:
     def _several_tokens(self) -> tuple[Tensor, Tensor | None]:
         """Eight launches a layer. A projection that has an adapter, or that cuBLAS does better, is its module's job."""
         batch, plan, v_first, updates = self.batch, self.plan, None, None
-        hidden = embed(self.ids, self.table, self.blocks[0].ln0, plan.mix)
+        _, hidden = embed(batch, self.ids, self.table, self.blocks[0].ln0, plan.mix)
         for layer, block in enumerate(self.blocks):
             att, ffn = block.att, block.ffn
             hidden, blends = norm_shift_mix(batch, 3 * layer, hidden, updates, block.ln1, att.mixers, plan.mix)

@@ -45,6 +45,11 @@ class Card(NamedTuple):
         card = torch.cuda.get_device_properties(device)
         return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel can start before its predecessor ends."""
+        return self.capability >= 90
+
     def multiplies(self, dtype: torch.dtype) -> bool:
         """Whether `tl.dot` gets tensor cores at full precision."""
         return self.capability >= 80 and dtype != torch.float32
@@ -66,7 +71,7 @@ def plan(config: Any, tokens: int, single: bool, dtype: torch.dtype, device: tor
         launches = Plan(mix, Launch(2))
     else:
         launches = _several_tokens(config, tokens, mix, card)
-    return Plan(*(launch and launch._replace(overlap=card.capability >= 90) for launch in launches))  # type: ignore[arg-type]
+    return Plan(*(launch and launch._replace(overlap=card.overlaps) for launch in launches))  # type: ignore[arg-type]
 
 
 def _power_of_two(at_least: float, low: int, high: int) -> int:
@@ -83,13 +88,16 @@ def _one_token(config: Any, mix: Launch, card: Card) -> Plan:
 
     def gemv(*sizes: int) -> Launch:
         tiles = next(n for n in count(1) if sum(-(-size // (8 * n)) for size in sizes) <= max(programs, len(sizes)))
-        small = width <= 1024 and tiles == 2  # The weights all fit in registers before the input arrives.
-        return Launch(warps, 16) if small else Launch(warps, 8, tiles=tiles)
+        return Launch(warps, 8, tiles=tiles)
 
+    def at_once(launch: Launch) -> Launch:
+        """A narrow model's rows all fit in registers before the input arrives."""
+        return launch._replace(outputs=16, tiles=1) if launch.tiles == 2 and width <= 1024 else launch
+
+    rkv, key = at_once(gemv(width, width, width, *ranks)), gemv(config.intermediate_size)
     output = Launch(min(warps, 8), 8 if 1024 < width <= 2048 else 4)
-    rkv, key = gemv(width, width, width, *ranks), gemv(config.intermediate_size)
-    value = Launch(4, 16) if width <= 1024 else Launch(8, 32 if width <= 2048 else 16)
-    return Plan(mix, Launch(4 if width <= 1024 else 8), rkv, output=output, key=key, value=value)
+    wkv = Launch(min(warps, 8))
+    return Plan(mix, wkv, rkv, output=output, key=at_once(key) if width < 1024 else key, value=Launch(wkv.warps, 16))
 
 
 def _several_tokens(config: Any, tokens: int, mix: Launch, card: Card) -> Plan:

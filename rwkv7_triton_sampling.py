@@ -1,8 +1,8 @@
 """Chooses each row's next token on the device. The settings are data, so changing them captures and compiles nothing.
 
 A token's key is its score plus Gumbel noise, so the best key in any set of tokens is a sample from that set. Top-p and
-min-p need no sort: if the best key's token is ruled out, so is every token that scores no higher, and the best key among
-the rest is tried.
+min-p need no sort: if the best key's token is ruled out, so is every token that scores no higher, and the best key
+among the rest is tried.
 """
 
 import math
@@ -10,7 +10,9 @@ import math
 import torch
 from torch import Tensor
 
+from .rwkv7_step_settings import Card, Launch
 from .rwkv7_triton_math import tl, triton
+from .rwkv7_triton_step import options, wait
 from .sampling_rwkv7 import IDLE, MAX_EOS, NEVER_SEEN, RING, Sampling
 
 BLOCK = 1024  # tokens that one program scores
@@ -54,8 +56,15 @@ def _gumbel(seed: tl.tensor, tokens: tl.tensor, slot: tl.tensor, step: tl.tensor
 
 @triton.jit
 def _score_kernel(
-    logits: tl.tensor, rows: tl.tuple, settings: tl.tuple, found: tl.tuple, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    rows: tl.tuple,
+    settings: tl.tuple,
+    found: tl.tuple,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait(PDL)
     ids, slots, steps = rows
     reals, integers = settings
     scores, keys, peaks, best_keys, best_tokens = found
@@ -150,7 +159,9 @@ def _choose_kernel(
     BLOCKS: tl.constexpr,
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    wait(PDL)
     ids, slots, steps = rows
     reals, integers = settings
     scores, keys, peaks, best_keys, best_tokens = found
@@ -191,6 +202,7 @@ class Sampler:
 
     def __init__(self, ids: Tensor, slots: Tensor, vocab_size: int) -> None:
         rows, blocks = len(slots), triton.cdiv(vocab_size, BLOCK)
+        self.launch = Launch(4, overlap=Card.of(slots.device).overlaps)
         self.steps = torch.zeros_like(slots)
         self.rows = ids, slots, self.steps
         self.settings = slots.new_zeros(DECAY.value + 1, dtype=torch.float32), slots.new_zeros(EOS.value + MAX_EOS)
@@ -213,5 +225,16 @@ class Sampler:
     def choose(self, logits: Tensor) -> None:
         (rows, vocab_size), blocks = logits.shape, self.found[-1].shape[1]
         lanes = min(LANES, triton.next_power_of_2(vocab_size))
-        _score_kernel[rows, blocks](logits, self.rows, self.settings, self.found, vocab_size, BLOCK)
-        _choose_kernel[(rows,)](self.rows, self.settings, self.found, vocab_size, blocks, lanes, DEPTH, num_warps=16)
+        _score_kernel[rows, blocks](
+            logits, self.rows, self.settings, self.found, vocab_size, BLOCK, **options(self.launch)
+        )
+        _choose_kernel[(rows,)](
+            self.rows,
+            self.settings,
+            self.found,
+            vocab_size,
+            blocks,
+            lanes,
+            DEPTH,
+            **options(self.launch._replace(warps=16)),
+        )

@@ -1,6 +1,6 @@
 """What the decode kernels share, and the one that starts every step: the embedding.
 
-The kernels run under CUDA graphs, yet update any cache in place, because they find it through a `Batch` in device memory.
+The kernels run under CUDA graphs, yet update any cache in place, since they find it through a `Batch` on the device.
 On SM90 and later each starts before its predecessor ends, and fetches weights until `wait` lets it read activations.
 """
 
@@ -94,29 +94,38 @@ def load_affine(norm: tl.tuple, channels: tl.tensor, mask: tl.tensor) -> tuple:
 
 @triton.jit
 def _embed_kernel(
+    batch: tl.tuple,
     ids: tl.tensor,
     table: tl.tensor,
     norm: tl.tuple,
-    hidden: tl.tensor,
+    out: tl.tensor,
+    SHIFTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
     EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, channels = tl.program_id(0), tl.arange(0, BLOCK)
+    row, channels = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
     mask = channels < WIDTH
-    weight, bias = load_affine(norm, channels, mask)
     wait(PDL)
-    x = load(table + tl.load(ids + row) * WIDTH + channels, mask)
-    x = standardize(x, mask, WIDTH, EPS) * weight + bias
-    tl.store(hidden + row * WIDTH + channels, x, mask)
+    if row < SHIFTS:
+        slot = tl.load(batch.slots)
+        shift = cached(batch.addresses, row // 2 * 3 + row % 2 * 2, slot, WIDTH)
+        x = load(shift + channels, only_if(slot >= 0, mask))
+    else:
+        weight, bias = load_affine(norm, channels, mask)
+        x = load(table + tl.load(ids + row - SHIFTS) * WIDTH + channels, mask)
+        x = standardize(x, mask, WIDTH, EPS) * weight + bias
+    tl.store(out + row * WIDTH + channels, x, mask)
 
 
-def embed(ids: Tensor, table: Tensor, norm: nn.LayerNorm, launch: Launch) -> Tensor:
-    """The residual stream `[tokens, width]` at the first block."""
+def embed(
+    batch: Batch, ids: Tensor, table: Tensor, norm: nn.LayerNorm, launch: Launch, shifts: int = 0
+) -> list[Tensor]:
+    """Copies of the first row's first so many `shifts` states, and the residual stream `[tokens, width]`.
+
+    The copies are for many programs to read while one overwrites the cache's.
+    """
     width = table.shape[1]
-    hidden = ids.new_empty(ids.numel(), width, dtype=torch.float32)
-    _embed_kernel[(len(hidden),)](
-        ids, table, norm_weights(norm), hidden, width, triton.next_power_of_2(width), norm.eps, **options(launch)
-    )
-    return hidden
+    out = ids.new_empty(shifts + ids.numel(), width, dtype=torch.float32)
+    _embed_kernel[(len(out),)](batch, ids, table, norm_weights(norm), out, shifts, width, norm.eps, **options(launch))
+    return [out[:shifts], out[shifts:]]

@@ -6,7 +6,6 @@ Activations are FP32. Every sum has a fixed order, so the same call gives the sa
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .rwkv7_step_settings import Launch
@@ -24,26 +23,6 @@ from .rwkv7_triton_step import (
     pick,
     wait,
 )
-
-
-@triton.jit
-def _copy_shifts_kernel(
-    batch: tl.tuple, shifts: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    layer, half, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    wait(PDL)
-    slot = tl.load(batch.slots)
-    shift = load(
-        cached(batch.addresses, 3 * layer + 2 * half, slot, WIDTH) + channels, only_if(slot >= 0, channels < WIDTH)
-    )
-    tl.store(shifts + (2 * layer + half) * WIDTH + channels, shift, channels < WIDTH)
-
-
-def copy_shifts(batch: Batch, layers: int, width: int, launch: Launch) -> Tensor:
-    """The shift states `[layers, 2, width]`, for many programs to read while one overwrites the cache's."""
-    shifts = batch.slots.new_empty(layers, 2, width, dtype=torch.float32)
-    _copy_shifts_kernel[layers, 2](batch, shifts, width, triton.next_power_of_2(width), **options(launch))
-    return shifts
 
 
 @triton.jit
@@ -98,17 +77,18 @@ def _gemv_kernel(
     ours = outputs < tl.minimum(size, first + ROWS * TILES)
     tile = _load_rows(weight, rows, rows < size, WIDTH)
     # Where a program's value rows are few, fetching them all now beats waiting later for the active ones.
-    DENSE: tl.constexpr = TILES == 1 and WIDTH <= 1024
+    DENSE: tl.constexpr = TILES == 1 and WIDTH < 1024
     if value is not None and DENSE:
         values = _load_rows(value, outputs, ours, WIDTH)
     if len(norm) > 0:
         scale, bias = load_affine(norm, channels, mask)
-        before, mixer = load(shift + channels, mask), load(pick(mixers, group) + channels, mask)
+        mixer = load(pick(mixers, group) + channels, mask)
         slot = tl.load(batch.slots)
         kept = cached(batch.addresses, index, slot, WIDTH) + channels
     wait(PDL)
     x = load(source + channels, mask)
     if len(norm) > 0:
+        before = load(shift + channels, mask)
         x = standardize(x, mask, WIDTH, EPS) * scale + bias
         tl.store(kept, x, only_if((slot >= 0) & (tl.program_id(0) == 0), mask))
         x += (before - x) * mixer

@@ -1,4 +1,4 @@
-"""The decode kernel between a time mix's projections. A program reads one head's state, updates it and writes it back."""
+"""The decode kernel between a time mix's projections. A program reads and writes one head's state, once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,9 @@ def _load_expansion(
     stripes = ()
     for first in tl.static_range(0, RANK, STRIPE):
         ranks = first + tl.arange(0, STRIPE)[:, None]
-        stripes += (tl.load(matrix + ranks * WIDTH + channels, (ranks < RANK) & mask, 0.0),)  # type: ignore[assignment]
+        # Four channels a thread, not eight, halves the partial sums that threads must exchange.
+        cells = tl.max_contiguous(matrix + ranks * WIDTH + channels, [1, 4])
+        stripes += (tl.load(cells, (ranks < RANK) & mask, 0.0),)
     return stripes
 
 
@@ -114,9 +116,8 @@ def _wkv_kernel(
         # Joined, the four sums share one pass through shared memory.
         first = tl.join(_expand(gates[0], w2, RANKS[0]), _expand(gates[1], a2, RANKS[1]))
         second = tl.join(_expand(gates[2], v2, RANKS[2]), _expand(gates[3], g2, RANKS[3]))
-        first, second = tl.split(tl.sum(tl.join(first, second), 0))
-        decay, rate = tl.split(first)
-        blend, gate = tl.split(second)
+        sums = tl.reshape(tl.sum(tl.join(first, second), 0), 4 * BLOCK)
+        decay, blend, rate, gate = [tl.gather(sums, 4 * lanes + i, 0) for i in (0, 1, 2, 3)]
     else:
         decay, rate, blend, gate = [load(x + tile, mask) for x in gates]
     w_log, k, v, a, b = wkv_inputs(k, v, v_first, decay + w0, rate + a0, blend + v0, k_k, k_a)
@@ -135,7 +136,7 @@ def wkv_step(
 ) -> Tensor:
     """Gates, state update, group norm, bonus and output gate.
 
-    `projections` are r, k, v and the first layer's v. With `expand`, for one token, `gates` are still at their low rank.
+    `projections` are r, k, v and the first layer's v. With `expand`, for one token, `gates` are still of low rank.
     """
     out, (heads, size) = torch.empty_like(projections[0]), att.r_k.shape
     columns = len(out) // len(batch.slots)

@@ -44,17 +44,14 @@ class Sampling:
     decay: float = 1.0
 
 
-def read_sampling(prompt: Tensor, logits: Tensor, processors: list, criteria: list, do_sample: bool) -> Sampling | None:
+def read_sampling(prompt: Tensor, logits: Tensor, processors: list, eos: Tensor, do_sample: bool) -> Sampling | None:
     """None if the kernels would not do just what these processors do."""
     remaining = iter(SUPPORTED)
-    if not all(type(processor) in remaining for processor in processors):
-        return None
-    ends = [token for c in criteria if type(c) is stock.EosTokenCriteria for token in c.eos_token_id.view(-1).tolist()]
-    if len(ends) > MAX_EOS:
+    if not all(type(processor) in remaining for processor in processors) or len(eos) > MAX_EOS:
         return None
 
     ring = torch.full((RING, len(prompt)), IDLE, device="cpu", pin_memory=logits.is_cuda)
-    sampling = Sampling(torch.tensor(ends, dtype=torch.long, device="cpu"), ring)
+    sampling = Sampling(eos, ring)
     for processor in processors:
         if (
             getattr(processor, "min_tokens_to_keep", 1) != 1
@@ -68,7 +65,7 @@ def read_sampling(prompt: Tensor, logits: Tensor, processors: list, criteria: li
                 counted = processor(prompt.to(logits.device), torch.ones_like(logits, dtype=torch.float32)) != 1
                 sampling.counts = torch.where(counted, IN_PROMPT, NEVER_SEEN).float()
             case stock.MinLengthLogitsProcessor() | stock.MinNewTokensLengthLogitsProcessor():
-                if processor.eos_token_id.view(-1).tolist() != ends:
+                if processor.eos_token_id.view(-1).tolist() != eos.tolist():
                     return None
                 total = getattr(processor, "min_length", None)
                 total = processor.prompt_length_to_skip + processor.min_new_tokens if total is None else total

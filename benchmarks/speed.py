@@ -9,6 +9,7 @@ the last logits. Every result is checked against the PyTorch path. Installed pee
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from common import (
@@ -25,6 +26,7 @@ from common import (
     seconds,
     synthetic_model,
 )
+from peers import installed_peers
 from torch import Tensor
 
 from rwkv7 import Rwkv7ForCausalLM
@@ -118,6 +120,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16" if gpu else "float32")
     parser.add_argument("--steps", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
 
     dtype = getattr(torch, args.dtype)
@@ -126,7 +129,8 @@ def main() -> None:
     print_header("Model", "Batch x tokens", "p10 ms", "p50 ms", "p90 ms", "Tokens/s", "Peak GiB", "Of the limit")
     for size in args.sizes:
         model = synthetic_model(size, dtype)
-        for name, runner in [(size, model)]:
+        peers = () if args.no_peers else installed_peers(model)
+        for name, runner in chain([(size, model)], ((f"{size}, {name}", peer) for name, peer in peers)):
             for batch in args.decode:
                 time_decode(name, runner, model, batch, args.steps, args.repeats)
             for shape in args.prefill:

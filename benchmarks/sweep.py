@@ -10,8 +10,7 @@ import functools
 import itertools
 import multiprocessing
 import sys
-import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -27,7 +26,6 @@ from rwkv7.rwkv7_step_settings import Launch, Plan
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from compile_ahead import compiling_for
 
-CARD = threading.Lock()
 GAIN = 0.998  # A change must beat the noise.
 
 
@@ -39,7 +37,7 @@ def vary(launch: Launch, **choices: tuple[int, ...]) -> list[Launch]:
 
 def candidates(site: str, launch: Launch, width: int, tokens: int) -> list[Launch | None]:
     if site == "wkv":
-        return vary(launch, warps=(8, 16) if tokens == 1 else (1, 2, 4))
+        return vary(launch, warps=(4, 8, 16) if tokens == 1 else (1, 2, 4))
     if site == "mix":
         return vary(launch, warps=(4, 8, 16))
     return one_token_candidates(site, launch, width) if tokens == 1 else matmul_candidates(site, launch, width, tokens)
@@ -111,18 +109,17 @@ class Case:
 
     def microseconds(self, plan: Plan) -> float:
         """For one layer."""
-        with CARD:
-            try:
-                replay, _cache = self.graph(plan)
-            except OutOfResources:
-                return float("inf")
-            events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-            for event in events:
-                replay()
-                event.record()
-            events[-1].synchronize()
-            if torch.cuda.memory_reserved() > 40e9:
-                torch.cuda.empty_cache()
+        try:
+            replay, _cache = self.graph(plan)
+        except OutOfResources:
+            return float("inf")
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+        for event in events:
+            replay()
+            event.record()
+        events[-1].synchronize()
+        if torch.cuda.memory_reserved() > 40e9:
+            torch.cuda.empty_cache()
         return sorted(a.elapsed_time(b) for a, b in itertools.pairwise(events))[2] * 1e3 / self.layers
 
 
@@ -172,19 +169,14 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> dict[str, Case]:
+def main() -> None:
     args = parse_arguments()
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as compilers:
         compilers.submit(int).result()  # Forks them all before CUDA starts.
         cases = build_cases(args.sizes, args.batches)
         print(f"Each setting is {Launch._fields}")
-
-        def report(name: str) -> None:
-            print("\n".join([f"\n{name}", *search(cases[name], compilers, args.sites)]), flush=True)
-
-        with ThreadPoolExecutor(4) as searches:
-            list(searches.map(report, cases))
-    return cases
+        for name, case in cases.items():
+            print("", name, *search(case, compilers, args.sites), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ from rwkv7.sampling_rwkv7 import IDLE, RING, read_sampling
 pytest.importorskip("triton")
 
 
-def run(logits, prompt, processors, criteria=(), do_sample=True):
+def run(logits, prompt, processors, eos=(), do_sample=True):
     """The tokens `[rows, steps]` that the kernels choose from `logits [steps, rows, vocabulary]`."""
     from rwkv7.rwkv7_triton_sampling import Sampler
 
-    sampling = read_sampling(prompt, logits[0], processors, criteria, do_sample)
+    sampling = read_sampling(prompt, logits[0], processors, torch.tensor(eos).long(), do_sample)
     slots = torch.arange(len(prompt), device=logits.device)
     sampler = Sampler(torch.zeros_like(slots), slots, logits.shape[2])
     sampler.load(sampling)
@@ -81,7 +81,7 @@ def test_penalties_and_a_minimum_length_match_step_by_step(device):
         ids = torch.cat([ids, LogitsProcessorList(processors)(ids, row.clone()).argmax(1, keepdim=True)], dim=1)
     ids[0, 12:] = IDLE
     assert ids[0, 11] == 7
-    assert torch.equal(run(logits, prompt, processors, [stock.EosTokenCriteria(7)], do_sample=False), ids[:, 2:].cpu())
+    assert torch.equal(run(logits, prompt, processors, [7], do_sample=False), ids[:, 2:].cpu())
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,6 @@ def test_penalties_and_a_minimum_length_match_step_by_step(device):
     ],
 )
 def test_what_the_kernels_cannot_reproduce_is_left_to_the_host(processors):
-    assert read_sampling(torch.zeros(1, 1, dtype=torch.long), torch.zeros(1, 9), processors, [], True) is None
+    assert (
+        read_sampling(torch.zeros(1, 1, dtype=torch.long), torch.zeros(1, 9), processors, torch.zeros(0), True) is None
+    )

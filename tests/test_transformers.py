@@ -1,5 +1,7 @@
 """The rest of transformers and PyTorch: loading, saving, resizing, offloading, classifying, compiling, exporting."""
 
+import importlib.util
+import subprocess
 import sys
 
 import pytest
@@ -67,7 +69,22 @@ def test_a_saved_folder_holds_its_code_and_needs_only_torch_and_transformers(fol
     needed = [folder / "modeling_rwkv7.py", *get_relative_import_files(folder / "modeling_rwkv7.py")]
     assert {path.name for path in ROOT.glob("rwkv7_triton_*.py")} <= {path.name for path in folder.iterdir()}
     imported = {name for path in needed for name in get_imports(path)} - sys.stdlib_module_names
-    assert imported == {"safetensors", "torch", "transformers"}
+    assert imported == {"numpy", "safetensors", "torch", "transformers"}
+
+
+BESIDE_FLA = """
+import fla.models, transformers
+print(transformers.pipeline("text-generation", model=".", trust_remote_code=True)("Once", do_sample=False, max_new_tokens=4))
+print(transformers.AutoConfig.for_model("rwkv7").__module__)
+"""
+
+
+def test_the_clone_generates_beside_fla_and_leaves_its_classes_alone():
+    if importlib.util.find_spec("fla") is None:
+        pytest.skip("needs flash-linear-attention")
+    output = subprocess.check_output([sys.executable, "-c", BESIDE_FLA], cwd=ROOT, text=True)
+    assert "Once upon a time there" in output
+    assert "fla.models.rwkv7" in output
 
 
 def test_a_cache_passes_between_the_installed_copy_and_a_remote_copy(folder):
