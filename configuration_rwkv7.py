@@ -9,9 +9,9 @@ class Rwkv7Config(PreTrainedConfig):
     """The defaults describe the released 0.1B model.
 
     Args:
-        intermediate_size: Width of the channel mix. Defaults to four times `hidden_size`.
+        intermediate_size: Width of the channel mix. 0 means four times `hidden_size`.
         head_dim: Channels in a head. 64 is the tuned size.
-        num_heads: Always `hidden_size / head_dim`.
+        num_heads: Always `hidden_size / head_dim`, which 0 stands for.
         decay_low_rank_dim, a_low_rank_dim, v_low_rank_dim, gate_low_rank_dim: Widths of the four low-rank gates.
         norm_eps: Epsilon of the layer norms. The group norm's is `head_dim` times this.
         norm_bias: Whether the layer norms have a bias.
@@ -24,10 +24,10 @@ class Rwkv7Config(PreTrainedConfig):
 
     vocab_size: int = 65536
     hidden_size: int = 768
-    intermediate_size: int | None = None
+    intermediate_size: int = 0
     num_hidden_layers: int = 12
     head_dim: int = 64
-    num_heads: int | None = None
+    num_heads: int = 0
     decay_low_rank_dim: int = 64
     a_low_rank_dim: int = 64
     v_low_rank_dim: int = 32

@@ -3,7 +3,7 @@
 import functools
 import gc
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -70,10 +70,10 @@ class Shelf:
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
-        self.idle: list[tuple[Hashable, Any, torch.cuda.Stream | None]] = []
+        self.idle: list[tuple[tuple, Any, Any]] = []  # key, object, the stream it was last used on
 
     @contextmanager
-    def borrow(self, key: Hashable, build: Callable[[], Any]) -> Iterator[Any]:
+    def borrow(self, key: tuple, build: Callable[[], Any]) -> Iterator[Any]:
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         with GRAPH_LOCK:
             index = next((i for i, entry in enumerate(self.idle) if entry[0] == key), None)

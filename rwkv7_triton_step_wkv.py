@@ -23,7 +23,7 @@ def _load_expansion(
         ranks = first + tl.arange(0, STRIPE)[:, None]
         # Four channels a thread, not eight, halves the partial sums that threads must exchange.
         cells = tl.max_contiguous(matrix + ranks * WIDTH + channels, [1, 4])
-        stripes += (tl.load(cells, (ranks < RANK) & mask, 0.0),)
+        stripes += (tl.load(cells, (ranks < RANK) & mask, 0.0),)  # type: ignore[assignment]
     return stripes
 
 
@@ -46,7 +46,7 @@ def _recur(
 
 
 @triton.jit
-def _load_token(vectors: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+def _load_token(vectors: tl.tensor, BLOCK: tl.constexpr) -> list:
     return [tl.load(vectors + i * BLOCK + tl.arange(0, BLOCK)) for i in (0, 1, 2, 3, 4, 5)]
 
 
