@@ -78,4 +78,5 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
         gradient = logits_gradient if torch.is_grad_enabled() else ctx.gradient  # with create_graph=True
-        return gradient(*ctx.saved_tensors, grad.contiguous()), None, None, None
+        logits, targets, totals = ctx.saved_tensors
+        return gradient(logits, targets, totals, grad.contiguous()), None, None, None
