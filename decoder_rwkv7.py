@@ -80,7 +80,7 @@ class Decoder:
         self.device = model.ln_out.weight.device
         self.steps, self.prompts = Shelf(MAX_GRAPHS, self.device), PromptGraphs(model.config, self.device)
         self.column_major = make_column_major(model) if _is_fusable(model) else []
-        self.usable = bool(self.column_major)
+        self.usable, self.compiled = bool(self.column_major), False
         if self.usable:
             self.table = embedding_table(model.emb).detach()
             if self.table.device != self.device:

@@ -1,6 +1,7 @@
 """The fast decode loop: each replay is a step and a choice of token, and the host reads the tokens one step behind."""
 
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from transformers.generation import MaxTimeCriteria, StopStringCriteria
 
 from .cache_rwkv7 import Rwkv7Cache
 from .decoder_rwkv7 import Decoder, bucket, decoder_under
-from .graphs_rwkv7 import capture
+from .graphs_rwkv7 import GRAPH_LOCK, capture
 from .inputs_rwkv7 import Tokens
 from .inspection_rwkv7 import Snapshot
 from .processors_rwkv7 import Stops, TurnEnd
@@ -38,6 +39,27 @@ class Call:
     do_sample: bool
     pad: int
     streamer: Any
+
+
+def compile_side_by_side(model: Any, rows: int) -> None:
+    """Halves a cold start: a thread compiles the step's kernels, on idle rows, while this one compiles the prompt's."""
+    decoder = decoder_under(model)
+    if decoder is None or decoder.compiled or decoder.device.type != "cuda":
+        return
+    from .rwkv7_triton_sampling import Sampler
+
+    def idle_step() -> None:
+        with torch.cuda.device(decoder.device):
+            step, vocab_size = decoder.new_step(model.base_model, bucket(rows), 1), model.config.vocab_size
+            step.run()
+            Sampler(step.ids, step.slots, vocab_size).choose(step.output.new_empty(len(step.slots), vocab_size))
+
+    decoder.compiled = True
+    cu_seqlens = torch.arange(2, dtype=torch.int32, device=decoder.device) * 32
+    with GRAPH_LOCK, ThreadPoolExecutor(1) as pool:
+        job = pool.submit(idle_step)
+        model.base_model._run_blocks(decoder.embed(cu_seqlens.new_zeros(1, 32)), cu_seqlens, [])
+        job.result()
 
 
 def decode_on_device(model: Any, call: Call) -> Tensor | None:

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .cache_rwkv7 import Rwkv7Cache
 from .decoder_rwkv7 import decoder_under, release_decoder
-from .device_loop_rwkv7 import Call, decode_on_device
+from .device_loop_rwkv7 import Call, compile_side_by_side, decode_on_device
 from .fingerprint_rwkv7 import UNKNOWN, unread
 from .graphs_rwkv7 import GRAPH_LOCK
 from .inputs_rwkv7 import EMPTY_PROMPT, read_tokens
@@ -184,6 +184,7 @@ class Rwkv7GenerationMixin(GenerationMixin):
                 input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs
             )
 
+        compile_side_by_side(self, len(input_ids))
         logits = self._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
         cache_is_kept = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
         records: dict[str, list[Tensor]] = {
