@@ -74,7 +74,8 @@ def test_a_saved_folder_holds_its_code_and_needs_only_torch_and_transformers(fol
 
 BESIDE_FLA = """
 import fla.models, transformers
-print(transformers.pipeline("text-generation", model=".", trust_remote_code=True)("Once", do_sample=False, max_new_tokens=4))
+generator = transformers.pipeline("text-generation", model=".", trust_remote_code=True)
+print(generator("Once upon", do_sample=False, max_new_tokens=4))
 print(transformers.AutoConfig.for_model("rwkv7").__module__)
 """
 
