@@ -36,8 +36,8 @@ def test_a_batched_pipeline_equals_single_prompts(generator):
 @pytest.mark.parametrize("keep_cache", [False, True])
 def test_stop_strings_end_each_row_and_its_stream(generator, keep_cache):
     model, tokenizer = generator.model, generator.tokenizer
-    inputs = encode(generator, ["Once upon a time", TALE])
-    start, stops = inputs.input_ids.shape[1], ["who h", "e w"]
+    inputs = encode(generator, ["Once upon a time", "There was"])
+    start, stops = inputs.input_ids.shape[1], ["who h", "ughte"]
     free = model.generate(**inputs, max_new_tokens=40)[:, start:]
     cache = Rwkv7Cache() if keep_cache else None
     output = model.generate(**inputs, max_new_tokens=40, stop_strings=stops, tokenizer=tokenizer, cache=cache)
@@ -52,5 +52,5 @@ def test_stop_strings_end_each_row_and_its_stream(generator, keep_cache):
 
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True)
     options = {"max_new_tokens": 40, "stop_strings": stops, "tokenizer": tokenizer, "streamer": streamer}
-    model.generate(**encode(generator, [TALE]), **options)
+    model.generate(**encode(generator, ["There was"]), **options)
     assert "".join(streamer) == tokenizer.decode(free[1, : lengths[1]])
