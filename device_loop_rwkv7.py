@@ -42,7 +42,7 @@ class Call:
 
 
 def compile_side_by_side(model: Any, rows: int) -> None:
-    """Halves a cold start: a thread compiles the step's kernels, on idle rows, while this one compiles the prompt's."""
+    """On a cold start, a thread compiles the step's kernels, on idle rows, while this one compiles the prompt's."""
     decoder = decoder_under(model)
     if decoder is None or decoder.compiled or decoder.device.type != "cuda":
         return

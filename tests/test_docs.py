@@ -8,7 +8,9 @@ from helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(("page", "printed"), [("README.md", "Once upon a time"), ("docs/generation.md", "The youngest")])
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "Once upon a time"), ("docs/generation.md", "The youngest")]
+)
 def test_the_python_examples_run_in_a_clone(page, printed, tmp_path, monkeypatch, capsys):
     for file in filter(lambda path: path.is_file(), ROOT.iterdir()):
         (tmp_path / file.name).symlink_to(file)
