@@ -59,6 +59,7 @@ def run(args: Namespace) -> None:
         os.chdir(scratch)
         os.mkdir(NAME)
         checkpoint.save_settings(Path(NAME))
+        checkpoint.config.to_json_file(Path(NAME, "config.json"), use_diff=False)  # This names the model type.
         Path(NAME, "arguments.json").write_text(json.dumps(arguments))
         # The server may load the model in a new process, which imports the main module and so must find this one.
         sys.modules["__main__"] = sys.modules[__name__]
