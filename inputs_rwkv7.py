@@ -58,6 +58,8 @@ def read_tokens(
     batch, width = values.shape[:2]
     if batch == 0 or width == 0:
         raise ValueError(EMPTY_PROMPT)
+    if input_ids is not None and input_ids.is_floating_point():
+        raise ValueError(f"input_ids must be integers, not {input_ids.dtype}")
 
     real = None
     if attention_mask is not None:

@@ -209,6 +209,7 @@ def test_bad_input_is_refused_and_the_model_stays_usable(model):
         ("id 96 is outside", {"input_ids": torch.full_like(ids, 96), "cache": cache}),
         ("id -1 is outside", {"input_ids": -torch.ones_like(ids[:, :1]), "cache": cache}),
         ("prompt is empty", {"input_ids": ids[:, :0]}),
+        ("must be integers", {"input_ids": ids[:, :1] + 0.5, "cache": cache}),
         ("exactly one", {}),
         (r"\[batch, tokens\]", {"input_ids": ids[0]}),
         ("does not cover", {"input_ids": ids, "attention_mask": torch.ones(2, 3)}),
