@@ -7,7 +7,7 @@ of r, w_log, k, a and b need from outside the chunk. docs/derivation.md has the 
 import torch
 from torch import Tensor
 
-from .rwkv7_triton_chunk import CHUNK, INTERPRETED, locate, saved_index, schedule, settings, state_at
+from .rwkv7_triton_chunk import CHUNK, INTERPRETED, locate, saved_index, schedule, settings, state_at, tl, triton
 from .rwkv7_triton_chunk_tiles import (
     LOG2_E,
     MAX_DECAY,
@@ -23,12 +23,6 @@ from .rwkv7_triton_chunk_tiles import (
     widen,
 )
 from .rwkv7_triton_chunk_walk import walk
-
-try:
-    import triton
-    import triton.language as tl
-except ImportError as error:  # transformers would make a bare import a requirement of the whole model
-    raise ImportError("the Triton kernels need the triton package") from error
 
 REPLAY = tl.constexpr(8)  # tokens between the states from which the token-by-token path replays the others
 

@@ -1,12 +1,6 @@
 """The tiles that the WKV kernels work on: how they are loaded, rounded and masked, and how the decay is factored."""
 
-from .rwkv7_triton_chunk import CHUNK, INTERPRETED
-
-try:
-    import triton
-    import triton.language as tl
-except ImportError as error:  # transformers would make a bare import a requirement of the whole model
-    raise ImportError("the Triton kernels need the triton package") from error
+from .rwkv7_triton_chunk import CHUNK, INTERPRETED, tl, triton
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The most that a chunk may decay, in powers of two, for its factors and their products to stay well inside FP32's

@@ -12,7 +12,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .rwkv7_triton_chunk import CHUNK, INTERPRETED, Plan, boundary, locate, saved_index, schedule, settings, state_at
+from .rwkv7_triton_chunk import (
+    CHUNK,
+    INTERPRETED,
+    Plan,
+    boundary,
+    locate,
+    saved_index,
+    schedule,
+    settings,
+    state_at,
+    tl,
+    triton,
+)
 from .rwkv7_triton_chunk_tiles import (
     LOG2_E,
     MAX_DECAY,
@@ -31,12 +43,6 @@ from .rwkv7_triton_chunk_tiles import (
     to_pieces,
     triangle,
 )
-
-try:
-    import triton
-    import triton.language as tl
-except ImportError as error:  # transformers would make a bare import a requirement of the whole model
-    raise ImportError("the Triton kernels need the triton package") from error
 
 
 class Port(NamedTuple):

@@ -1,6 +1,6 @@
 """A block's arithmetic as Triton functions, for the prompt kernels and the decode kernels alike.
 
-Each takes and returns FP32 and works along the last axis. `rwkv7_reference_mixing` is the specification.
+The arithmetic takes and returns FP32 and works along the last axis. `rwkv7_reference_mixing` specifies it.
 """
 
 from .rwkv7_reference_mixing import MAX_DECAY_RATE
@@ -17,6 +17,19 @@ DECAY_RATE = tl.constexpr(MAX_DECAY_RATE)
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Starts moving these addresses' cache lines into L2."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [pointers, mask.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

@@ -6,26 +6,13 @@ import torch
 from torch import Tensor
 
 from .rwkv7_step_settings import Launch
-from .rwkv7_triton_math import tl, triton
+from .rwkv7_triton_math import prefetch, tl, triton
 from .rwkv7_triton_step import IDENTITY, SIGMOID, SQUARED_RELU, TANH, activate, find_group, options, pick, wait
 
 AHEAD = tl.constexpr(512)  # input channels of weights that are fetched while the kernel before still runs
 LINE = tl.constexpr(64)  # 16-bit weights in a cache line
 FP16_MAX = tl.constexpr(65504.0)
 FP16_SQUARE_SCALE = 256.0  # fp16 holds the squared ReLU divided by this, so it has room for inputs up to 4,094.
-
-
-@triton.jit
-def _prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
-    """Starts moving these addresses' cache lines into L2."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [pointers, mask.to(tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -61,7 +48,7 @@ def _matmul_kernel(
         else:
             n_ahead, k_ahead = n, tl.arange(0, AHEAD // LINE)[None, :] * LINE
         ahead = (n_ahead < size) & (k_ahead < tl.minimum(steps * BLOCK_K, depth - first)) & (tl.program_id(0) == 0)
-        _prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
+        prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
     wait(PDL)
 
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)

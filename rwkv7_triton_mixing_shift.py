@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .rwkv7_remake import offer
-from .rwkv7_triton_math import centre, load, standardize, standardize_backward, tl, triton
+from .rwkv7_triton_math import centre, load, prefetch, standardize, standardize_backward, tl, triton
 from .rwkv7_triton_mixing import add_all, blocks, dense, row_tile, store_sums, weight_gradients
 
 SPAN = 32  # The rows that a backward program sums the weights' gradients over.
@@ -112,16 +112,9 @@ def prefetch_rows(
 ) -> None:
     """Starts moving a tile of each tensor into L2."""
     place = tl.arange(0, ROWS * BLOCK // 8) * 8  # No dtype has fewer elements in one of the cache's sectors.
-    wanted = (place < tl.minimum(stop - first, ROWS) * WIDTH).to(tl.int32)
+    wanted = place < tl.minimum(stop - first, ROWS) * WIDTH
     for i in tl.static_range(len(tensors)):
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-            "=r,l,r",
-            [tensors[i] + first.to(tl.int64) * WIDTH + place, wanted],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        prefetch(tensors[i] + first.to(tl.int64) * WIDTH + place, wanted)
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
