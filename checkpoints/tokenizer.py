@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
+from ..processors_rwkv7 import PENALTY_DEFAULTS
 from .errors import CheckpointError
 from .files import read_json
 from .sources import download
@@ -76,9 +77,7 @@ def generation_settings(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     newline, user = ([[index] for index in tokenizer.encode(text, add_special_tokens=False)] for text in ("\n", "User"))
     return {
         **{name: getattr(tokenizer, name) for name in SPECIAL_IDS},
-        "presence_penalty": 0.0,
-        "frequency_penalty": 0.0,
-        "penalty_decay": 0.996,
+        **PENALTY_DEFAULTS,
         "chat_marker": tokenizer.encode("Assistant:", add_special_tokens=False),
         "turn_ends": [[blank_line, *user, colon], [line_end, *newline, *user, colon]],
     }

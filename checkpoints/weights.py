@@ -40,7 +40,7 @@ def fit_model(
 
 def fit_state(source: str | Path, tensors: dict[str, Tensor], config: Rwkv7Config) -> dict[str, Tensor]:
     """The tuned state among `tensors`, which may also hold the model that it was merged into."""
-    shape = torch.Size((config.hidden_size // config.head_dim, config.head_dim, config.head_dim))
+    shape = torch.Size((config.num_heads, config.head_dim, config.head_dim))
     shapes = {f"blocks.{layer}.att.time_state": shape for layer in range(config.num_hidden_layers)}
     return fit(source, {name: tensor for name, tensor in tensors.items() if is_state(name)}, shapes)
 

@@ -35,13 +35,17 @@ def save(contents, path, **options):
     return path
 
 
-def pypi_logits(path, wkv_states=()):
+def pypi_model(path):
     # Its RWKV-7 always asks for TorchScript, which newer torch lacks.
     eager = {"ScriptModule": torch.nn.Module, "script_method": lambda f: f, "script": lambda f: f}
     with mock.patch.dict(os.environ, RWKV_V7_ON="1"), mock.patch.multiple(torch.jit, create=True, **eager):
         from rwkv.model import RWKV
 
-        model = RWKV(str(path.with_suffix("")), "cpu fp32")
+        return RWKV(str(path.with_suffix("")), "cpu fp32")
+
+
+def pypi_logits(path, wkv_states=()):
+    model = pypi_model(path)
     state = model.generate_zero_state()
     for layer, wkv in enumerate(wkv_states):
         state[3 * layer + 1] = wkv.float()

@@ -17,12 +17,12 @@ def error(actual, expected):
     return ((actual - expected).norm() / expected.norm().clamp_min(1e-30)).item()
 
 
-def random_model(device="cpu", dtype=torch.float32, cls=Rwkv7ForCausalLM, seed=0, **settings):
+def random_model(device="cpu", dtype=torch.float32, seed=0, **settings):
     """Every weight is random: the official initialisation zeroes the output projections, which hides most faults."""
     sizes = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "intermediate_size": 256}
     ranks = {"decay_low_rank_dim": 16, "a_low_rank_dim": 24, "v_low_rank_dim": 8, "gate_low_rank_dim": 48}
     with torch.device("meta"):
-        model = cls(Rwkv7Config(**sizes | ranks | settings))
+        model = Rwkv7ForCausalLM(Rwkv7Config(**sizes | ranks | settings))
     model.to_empty(device="cpu").tie_weights()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -34,16 +34,13 @@ def random_model(device="cpu", dtype=torch.float32, cls=Rwkv7ForCausalLM, seed=0
                 parameter.uniform_(-6, 2, generator=generator)
             elif ".ln" in f".{name}":
                 parameter.normal_(kind == "weight", 0.2, generator=generator)
-            elif (
-                "receptance" in name
-            ):  # This keeps the heads' outputs near the group norm's epsilon, so that it counts.
+            elif "receptance" in name:  # Heads' outputs near the group norm's epsilon make that epsilon count.
                 parameter.normal_(0, 0.1 * parameter.shape[-1] ** -0.5, generator=generator)
             elif kind[-1] in "12":
                 parameter.normal_(0, len(parameter) ** -0.5, generator=generator)
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5 if kind == "weight" else 0.3, generator=generator)
-    if cls is Rwkv7ForCausalLM:
-        model.generation_config.eos_token_id = None
+    model.generation_config.eos_token_id = None
     return model.to(device, dtype).eval()
 
 

@@ -1,10 +1,10 @@
 """The forward pass: against PyPI's `rwkv`, in pieces, padded and packed. On a GPU these run the Triton kernels."""
 
-import os
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
+from checkpoint_fixtures import pypi_model
 from helpers import error, random_ids, random_model, read, state_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,16 +20,14 @@ def model(device):
 
 
 @pytest.mark.parametrize("head_dim", [64, 32])
-def test_logits_match_pypi_rwkv_whole_and_token_by_token(tmp_path, monkeypatch, head_dim):
-    monkeypatch.setattr(torch.jit, "script_method", lambda f: f, raising=False)  # Newer torch has dropped it.
-    os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="0")
-    peer_class = pytest.importorskip("rwkv.model").RWKV
+def test_logits_match_pypi_rwkv_whole_and_token_by_token(tmp_path, head_dim):
+    pytest.importorskip("rwkv")
     model = random_model(num_hidden_layers=3, head_dim=head_dim)
     for block in model.rwkv7.blocks:
         block.att.ln_x.eps = 64e-5  # The peer fixes this at the value for heads of 64.
     torch.save({name.removeprefix("rwkv7."): x for name, x in model.state_dict().items()}, tmp_path / "model.pth")
     ids = random_ids(model, 1, 70)
-    expected, state = peer_class(str(tmp_path / "model"), "cpu fp32").forward(ids[0].tolist(), None, full_output=True)
+    expected, state = pypi_model(tmp_path / "model.pth").forward(ids[0].tolist(), None, full_output=True)
 
     whole, cache = read(model, ids)
     assert error(whole[0], expected) < 1e-4
