@@ -56,12 +56,19 @@ def norm_shift_mix(
     return hidden, blends, last
 
 
+def _laid_out_alike(weights: Sequence[Tensor]) -> bool:
+    """One launch reads all its weights by rows, or all by columns."""
+    return all(w.is_contiguous() for w in weights) or all(w.t().is_contiguous() for w in weights)
+
+
 def low_rank_gates(
     inputs: Sequence[Tensor], reductions: Sequence[Tensor], expansions: Sequence[Tensor], backend: str
 ) -> list[Tensor] | None:
-    """The four gates in two launches; or None with gradients, or where cuBLAS is the better choice."""
+    """The four gates in two launches; or None where they are left to cuBLAS, as they are with gradients."""
     x = inputs[0]
     if torch.is_grad_enabled() or not _fuses(backend, x) or x.dtype != reductions[0].dtype or x.numel() >= 2**31:
+        return None
+    if not (_laid_out_alike(reductions) and _laid_out_alike(expansions)):
         return None
     from .rwkv7_step_settings import prompt_low_rank
     from .rwkv7_triton_matmul import expand_gates, gate_products, project

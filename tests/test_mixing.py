@@ -294,3 +294,15 @@ def test_tensors_above_two_billion_elements():
     for stage in stages:
         assert error(stage(x, "triton")[:, -32:], stage(x[:, -33:], "torch")[:, 1:]) < TOLERANCE[x.dtype]
         torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("name", ["a1", "g2"])
+@pytest.mark.parametrize("layout", [lambda w: w.t().contiguous().t(), lambda w: w.repeat_interleave(2, 1)[:, ::2]])
+def test_a_low_rank_weight_with_other_strides_gives_the_same_logits(device, name, layout):
+    model = random_model(device, torch.float16, backend="triton", hidden_size=64, num_hidden_layers=1)
+    ids = torch.arange(5, device=device)[None]
+    with torch.no_grad():
+        expected = model(ids, use_cache=False).logits
+        weight = getattr(model.rwkv7.blocks[0].att, name)
+        weight.data = layout(weight)
+        assert error(model(ids, use_cache=False).logits, expected) < 3e-3
