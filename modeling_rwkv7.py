@@ -23,9 +23,19 @@ from .decoder_rwkv7 import Decoder, decoder_for, release_decoder
 from .generation_rwkv7 import CACHE_NAME, Rwkv7GenerationMixin
 from .initialization_rwkv7 import channel_mix_values, orthogonal, time_mix_values
 from .inputs_rwkv7 import Packing, Tokens, is_tracing, read_tokens
+from .linear_rwkv7 import add_linear, linear
 from .loss_rwkv7 import causal_lm_loss
 from .rwkv7_kernels import rwkv7
-from .rwkv7_mixing import expand, low_rank_gates, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
+from .rwkv7_mixing import (
+    expand,
+    fuses,
+    low_rank_gates,
+    norm_shift_mix,
+    saving_memory,
+    squared_relu,
+    wkv_inputs,
+    wkv_output,
+)
 
 PIECE_TOKENS = 8192  # Without gradients, longer input is read in pieces, so memory does not grow with its length.
 
@@ -35,9 +45,9 @@ def _parameter(*shape: int) -> nn.Parameter:
 
 
 def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs, bias=False)
-    linear.initial_gain = gain  # type: ignore[assignment]
-    return linear
+    module = nn.Linear(inputs, outputs, bias=False)
+    module.initial_gain = gain  # type: ignore[assignment]
+    return module
 
 
 def _float(tensor: Tensor | None) -> Tensor | None:
@@ -129,7 +139,7 @@ class Rwkv7TimeMix(nn.Module):
         backend, size = self.config.backend, self.config.head_dim
         hidden, blends, shift = norm_shift_mix(hidden, None, norm, self.mixers, shift, cu_seqlens, backend)
         xr, xk, xv, xw, xa, xg = blends
-        r, k, v = self.receptance(xr).unflatten(-1, (-1, size)), self.key(xk), self.value(xv)
+        r, k, v = linear(self.receptance, xr).unflatten(-1, (-1, size)), linear(self.key, xk), linear(self.value, xv)
         *gates, gate = self.low_rank_gates(xv, xw, xa, xg)
         # Layer 0 mixes its values with themselves, so it needs no special case and leaves no parameter unused.
         v_first = v if v_first is None else v_first
@@ -141,7 +151,8 @@ class Rwkv7TimeMix(nn.Module):
             state = self.time_state.expand(sequences, -1, -1, -1)
         result = rwkv7(r, w_log, k, v, a, b, _float(state), keep_state, backend, cu_seqlens)
         y, state = result if isinstance(result, tuple) else (result, None)
-        return self.output(wkv_output(y, r, k, v, gate, self.ln_x, self.r_k, backend)), hidden, v_first, shift, state
+        y = wkv_output(y, r, k, v, gate, self.ln_x, self.r_k, backend)
+        return linear(self.output, y), hidden, v_first, shift, state
 
 
 class Rwkv7ChannelMix(nn.Module):
@@ -154,15 +165,23 @@ class Rwkv7ChannelMix(nn.Module):
         self.key = _linear(config.hidden_size, config.intermediate_size, gain=1)
         self.value = _linear(config.intermediate_size, config.hidden_size, gain=0)
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        activations, scale = squared_relu(self.key(x), self.config.backend)
-        return self.value(activations) if scale is None else self.value(activations) * scale
+    def feed_forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The update, or its sum with `residual`, which may be overwritten."""
+        activations, scale = squared_relu(linear(self.key, x), self.config.backend)
+        if scale is None:
+            return (
+                linear(self.value, activations) if residual is None else add_linear(residual, self.value, activations)
+            )
+        update = linear(self.value, activations)
+        return update * scale if residual is None else torch.addcmul(residual, update, scale)
 
     def forward(
         self, hidden: Tensor, update: Tensor, shift: Tensor | None, cu_seqlens: Tensor | None, *, norm: nn.Module
     ) -> tuple[Tensor, Tensor]:
         """Adds the time mix's `update` to the residual, then its own. Returns that and the new shift state."""
         hidden, (x,), shift = norm_shift_mix(hidden, update, norm, [self.x_k], shift, cu_seqlens, self.config.backend)
+        if fuses(self.config.backend, hidden, norm):  # Otherwise a hook on the norm may have kept the residual.
+            return self.feed_forward(x, hidden), shift
         return hidden + self.feed_forward(x), shift
 
 
@@ -432,7 +451,7 @@ class Rwkv7ForCausalLM(Rwkv7PreTrainedModel, Rwkv7GenerationMixin):
             **kwargs,
         )
         hidden = outputs.last_hidden_state
-        logits = self.head(hidden[:, logits_to_keep] if isinstance(logits_to_keep, Tensor) else hidden)
+        logits = linear(self.head, hidden[:, logits_to_keep] if isinstance(logits_to_keep, Tensor) else hidden)
         loss = None
         if labels is not None or kwargs.get("shift_labels") is not None:
             settings = {"vocab_size": self.config.vocab_size, "backend": self.config.backend}

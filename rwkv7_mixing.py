@@ -20,7 +20,7 @@ from .rwkv7_reference_mixing import wkv_output as reference_wkv_output
 from .rwkv7_remake import Product, remaking
 
 
-def _fuses(backend: str, x: Tensor, norm: Any = None) -> bool:
+def fuses(backend: str, x: Tensor, norm: Any = None) -> bool:
     """A compiler gets the twins, to fuse them itself. So does a norm that has to be called: hooked or offloaded."""
     if torch.compiler.is_compiling() or not use_triton(backend, x.device):
         return False
@@ -35,7 +35,7 @@ def _run(stage: Any, *args: Any) -> Any:
 
 def saving_memory(backend: str, x: Tensor) -> AbstractContextManager:
     """Within this, only the projections, the operator and the squared ReLU keep results for the backward pass."""
-    return (torch.is_grad_enabled() and _fuses(backend, x) and remaking()) or nullcontext()
+    return (torch.is_grad_enabled() and fuses(backend, x) and remaking()) or nullcontext()
 
 
 def norm_shift_mix(
@@ -47,7 +47,7 @@ def norm_shift_mix(
     cu_seqlens: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, list[Tensor], Tensor]:
-    if not _fuses(backend, hidden, norm):
+    if not fuses(backend, hidden, norm):
         return reference_norm_shift_mix(hidden, update, norm, mixers, previous, cu_seqlens)
     from .rwkv7_triton_mixing_shift import NormShiftMix
 
@@ -66,7 +66,7 @@ def low_rank_gates(
 ) -> list[Tensor] | None:
     """The four gates in two launches; or None where they are left to cuBLAS, as they are with gradients."""
     x = inputs[0]
-    if torch.is_grad_enabled() or not _fuses(backend, x) or x.dtype != reductions[0].dtype or x.numel() >= 2**31:
+    if torch.is_grad_enabled() or not fuses(backend, x) or x.dtype != reductions[0].dtype or x.numel() >= 2**31:
         return None
     if not (_laid_out_alike(reductions) and _laid_out_alike(expansions)):
         return None
@@ -82,7 +82,7 @@ def low_rank_gates(
 
 def expand(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     """`x @ weight`, the second half of a low-rank gate."""
-    return Product.apply(x, weight.to(x.dtype)) if torch.is_grad_enabled() and _fuses(backend, x) else x @ weight
+    return Product.apply(x, weight.to(x.dtype)) if torch.is_grad_enabled() and fuses(backend, x) else x @ weight
 
 
 def wkv_inputs(
@@ -96,7 +96,7 @@ def wkv_inputs(
     head_dim: int,
     backend: str,
 ) -> tuple[Tensor, ...]:
-    if not _fuses(backend, k):
+    if not fuses(backend, k):
         return reference_wkv_inputs(k, v, v_first, gates, biases, k_k, k_a, head_dim)
     from .rwkv7_triton_mixing_heads import WkvInputs
 
@@ -106,7 +106,7 @@ def wkv_inputs(
 def wkv_output(
     y: Tensor, r: Tensor, k: Tensor, v: Tensor, gate: Tensor, norm: Any, r_k: Tensor, backend: str
 ) -> Tensor:
-    if not _fuses(backend, y, norm):
+    if not fuses(backend, y, norm):
         return reference_wkv_output(y, r, k, v, gate, norm, r_k)
     from .rwkv7_triton_mixing_heads import WkvOutput
 
@@ -114,7 +114,7 @@ def wkv_output(
 
 
 def squared_relu(x: Tensor, backend: str) -> tuple[Tensor, Tensor | None]:
-    if not _fuses(backend, x):
+    if not fuses(backend, x):
         return reference_squared_relu(x)
     from .rwkv7_triton_mixing_relu import SquaredRelu
 
