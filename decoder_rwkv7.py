@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .cache_rwkv7 import Rwkv7Cache
 from .graphs_rwkv7 import GRAPH_LOCK, Shelf, capture
 from .inputs_rwkv7 import Tokens, is_tracing
-from .inspection_rwkv7 import Snapshot, embedding_table, is_capturable, is_ours, is_plain_linear
+from .inspection_rwkv7 import Snapshot, embedding_table, is_capturable, is_ours, matrix_of
 from .prompt_graph_rwkv7 import PromptGraphs
 from .rwkv7_kernels import use_triton
 
@@ -59,7 +59,7 @@ def release_decoder(model: Any) -> None:
             _restride(weight, torch.Tensor.contiguous)
 
 
-def _restride(weight: nn.Parameter, layout: Callable[[Tensor], Tensor]) -> None:
+def _restride(weight: Tensor, layout: Callable[[Tensor], Tensor]) -> None:
     """Changes how a weight lies in memory. Its shape and values stay, and no second copy is kept."""
     with torch.inference_mode(weight.is_inference()):
         old = weight.data
@@ -138,21 +138,23 @@ def _is_fusable(model: Any) -> bool:
             return False
         own = () if module is model.emb else module.named_parameters(recurse=False)
         weights = [weight for name, weight in own if name != "time_state"]  # The step starts from a cache instead.
+        if any(type(w) is not nn.Parameter or (w.device, w.dtype) != (like.device, like.dtype) for w in weights):
+            return False
         for name, child in module.named_children():
             if name not in PROJECTIONS:
                 modules.append(child)
             elif not is_capturable(child):
                 return False
-            elif is_plain_linear(child):
-                weights.append(child.weight)
-        if any(type(w) is not nn.Parameter or (w.device, w.dtype) != (like.device, like.dtype) for w in weights):
-            return False
+            elif matrix := matrix_of(child):
+                if (child.weight.dtype, matrix.values.device) != (like.dtype, like.device):
+                    return False
+                weights.append(matrix.values)
         if not all(w.is_contiguous() for w in weights):
             return False
     return True
 
 
-def make_column_major(model: Any) -> list[nn.Parameter]:
+def make_column_major(model: Any) -> list[Tensor]:
     """Re-strides the weights that the kernels read by columns, and returns them.
 
     If any is part of a larger buffer, as a sharded optimizer's are, it cannot move, and none does.
@@ -160,8 +162,8 @@ def make_column_major(model: Any) -> list[nn.Parameter]:
     weights = []
     for block in model.blocks:
         weights += block.att.reductions
-        if is_plain_linear(block.ffn.value):
-            weights.append(block.ffn.value.weight)
+        if matrix := matrix_of(block.ffn.value):
+            weights.append(matrix.values)
     if any(w.is_cuda and w.untyped_storage().nbytes() > w.nbytes for w in weights):
         return []
     for weight in weights:

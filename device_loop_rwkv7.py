@@ -16,6 +16,7 @@ from .decoder_rwkv7 import Decoder, bucket, decoder_under
 from .graphs_rwkv7 import GRAPH_LOCK, capture
 from .inputs_rwkv7 import Tokens
 from .inspection_rwkv7 import Snapshot
+from .linear_rwkv7 import linear
 from .processors_rwkv7 import Stops, TurnEnd
 from .sampling_rwkv7 import IDLE, RING, Sampling, read_sampling
 
@@ -104,15 +105,15 @@ def decode_on_device(model: Any, call: Call) -> Tensor | None:
 class Stage:
     """The graph for one batch size: the fused step, the head, and the choice of each row's next token."""
 
-    def __init__(self, step: "Step", head: torch.nn.Module, vocab_size: int) -> None:
+    def __init__(self, step: "Step", head: torch.nn.Module, config: Any) -> None:
         from .rwkv7_triton_sampling import Sampler
 
-        sampler = Sampler(step.ids, step.slots, vocab_size)
+        sampler = Sampler(step.ids, step.slots, config.vocab_size)
 
         def advance() -> None:
             step.run()
             with torch.autocast("cuda", enabled=False):
-                sampler.choose(head(step.output[:, 0]))
+                sampler.choose(linear(head, step.output[:, 0], config.backend))
 
         self.step, self.sampler, self.head = step, sampler, (head, Snapshot(head))  # The graph reads its weights.
         self.replay = capture(advance, step.ids.device)
@@ -132,7 +133,7 @@ class Run(ExitStack):
         model, rows = self.model, bucket(rows)
 
         def build() -> Stage:
-            return Stage(self.decoder.new_step(model.base_model, rows, 1), model.head, model.config.vocab_size)
+            return Stage(self.decoder.new_step(model.base_model, rows, 1), model.head, model.config)
 
         head = Snapshot(model.head)
         stage = self.enter_context(self.decoder.steps.borrow((rows, head.marks, [*map(id, head.members)]), build))

@@ -1,5 +1,6 @@
 """What the fused step may assume about a model that hooks, adapters and optimizers are free to change at any time."""
 
+from collections.abc import Iterator
 from itertools import chain, repeat
 from operator import attrgetter, contains, is_
 from typing import Any
@@ -8,9 +9,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 
+from .matrix_rwkv7 import Matrix, quantized
+
 ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling", "training")
 TABLES = attrgetter("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+CODES_AND_SCALE = attrgetter("qdata", "scale")
 END = object()
+LORA_MODULES = ("peft.tuners.lora.layer", "peft.tuners.lora.torchao")
 GLOBAL_HOOKS = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
 # Trainers leave these on a model. With no gradients and no labels, they change nothing but precision.
 TRAINING_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
@@ -29,16 +34,20 @@ class Snapshot:
         self.empty = [table for table in tables if not table]
         self.views = [table.values() for table in tables if table]  # These show later changes too.
         self.parameters = [parameter for parameter in root.parameters() if type(parameter) is nn.Parameter]
+        self.quantized = [parameter for parameter in root.parameters() if quantized(parameter)]
         # While these are held, nothing else can turn up with their identity or at their address.
-        self.members, self.memory = [*chain.from_iterable(self.views), END], [p.data for p in self.parameters]
+        self.members, self.memory = [*chain.from_iterable(self.views), END], [x.data for x in self._tensors()]
         self.marks = self._marks(root)
+
+    def _tensors(self) -> Iterator[Tensor]:
+        return chain(self.parameters, chain.from_iterable(map(CODES_AND_SCALE, self.quantized)))
 
     def _marks(self, root: nn.Module) -> tuple:
         return (
             (type(root), "forward" in vars(root)),
             list(map(type, self.modules)),
             sum(map(contains, self.attributes, repeat("forward"))),
-            list(map(Tensor.data_ptr, self.parameters)),
+            list(map(Tensor.data_ptr, self._tensors())),
             repr([adapter.get(name) for adapter in self.adapters for name in ADAPTER_SWITCHES]),
         )
 
@@ -76,14 +85,22 @@ def is_ours(module: nn.Module) -> bool:
     return (ours or type(module) in (nn.ModuleList, nn.Embedding)) and is_untouched(module)
 
 
+def matrix_of(module: nn.Module) -> Matrix | None:
+    """The weight of a projection that a kernel can stand in for, or None."""
+    if type(module) is not nn.Linear or module.bias is not None or not is_untouched(module):
+        return None
+    weight = module.weight
+    return Matrix(weight) if type(weight) is nn.Parameter and not weight.is_meta else quantized(weight)
+
+
 def is_plain_linear(module: nn.Module) -> bool:
-    plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter and module.bias is None
-    return plain and is_untouched(module)
+    """Whether calling the module is one product with an ordinary parameter."""
+    return (matrix := matrix_of(module)) is not None and matrix.scale is None
 
 
 def is_capturable(module: nn.Module) -> bool:
     """Whether a projection can be called inside a graph: a linear layer, or PEFT's LoRA around one, without dropout."""
-    if type(module).__module__ == "peft.tuners.lora.layer":
+    if type(module).__module__ in LORA_MODULES:
         inner = list(module.modules())
         dropping = any(isinstance(part, nn.Dropout) and part.training for part in inner)
         simple = not dropping and not getattr(module, "lora_variant", None)

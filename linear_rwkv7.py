@@ -1,24 +1,69 @@
 """The model's large matrix products. Each is its module's own call, unless a quicker way gives the same answer."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .inspection_rwkv7 import is_plain_linear
+from .matrix_rwkv7 import Matrix, alike
+from .quantization_rwkv7 import QuantizedProducts, holds_codes
+from .rwkv7_kernels import use_triton
+from .rwkv7_step_settings import Card, prompt_plan
+
+FP16_ROWS = 32  # From here on, a product that is emulated costs more than converting its weight.
 
 
 def _is_inference(x: Tensor) -> bool:
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type))
 
 
-def linear(module: nn.Module, x: Tensor) -> Tensor:
+def _is_plain_bf16(module: nn.Module, x: Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.bfloat16 and _is_inference(x) and is_plain_linear(module)
+
+
+def linear(module: Any, x: Tensor, backend: str) -> Tensor:
     """`module(x)`."""
+    if holds_codes(module):
+        with QuantizedProducts(backend):
+            return module(x)
+    if _is_plain_bf16(module, x) and not Card.of(x.device).has_bf16 and x.numel() >= FP16_ROWS * x.shape[-1]:
+        return _in_fp16(x, module.weight)
     return module(x)
 
 
-def add_linear(residual: Tensor, module: nn.Module, x: Tensor) -> Tensor:
+def _in_fp16(x: Tensor, weight: Tensor) -> Tensor:
+    """A bf16 product on fp16 tensor cores. A power of two brings each row into range, and keeps its digits."""
+    rows = x.flatten(0, -2)
+    largest = torch.linalg.vector_norm(rows, torch.inf, -1, keepdim=True)
+    scale = (largest.float().clamp(min=2**-64).log2().ceil() - 12).exp2()
+    rows = torch.div(rows, scale, out=torch.empty_like(rows, dtype=torch.float16))
+    y = torch.mm(rows, weight.half().t(), out_dtype=torch.float32)
+    return torch.mul(y, scale, out=torch.empty_like(y, dtype=x.dtype)).view(*x.shape[:-1], -1)
+
+
+def add_linear(residual: Tensor, module: Any, x: Tensor, backend: str) -> Tensor:
     """`residual + module(x)`. It may overwrite `residual`, which is FP32."""
-    if not (x.is_cuda and x.dtype == torch.bfloat16 and _is_inference(x) and is_plain_linear(module)):
-        return residual + linear(module, x)
+    if not (_is_plain_bf16(module, x) and Card.of(x.device).has_bf16):
+        return residual + linear(module, x, backend)
     rows = residual.view(-1, residual.shape[-1])
     torch.addmm(rows, x.flatten(0, -2), module.weight.t(), out_dtype=rows.dtype, out=rows)
     return residual
+
+
+def fused_projections(att: Any, blends: Sequence[Tensor]) -> list[Tensor] | None:
+    """`att.project(blends)` in fewer launches; or None where it is left to cuBLAS, as it is with gradients."""
+    x = blends[0]
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not use_triton(att.config.backend, x.device):
+        return None
+    if x.dtype != att.w1.dtype or x.numel() >= 2**31:
+        return None
+    if not (alike(map(Matrix, att.reductions)) and alike(map(Matrix, att.expansions))):
+        return None
+    if (plan := prompt_plan(x.shape[-1], x.numel() // x.shape[-1], x.dtype, x.device)) is None:
+        return None
+    from .rwkv7_products import time_mix_projections
+
+    with torch.cuda.device_of(x):
+        return time_mix_projections(att, blends, plan, lambda module, x: linear(module, x, att.config.backend))

@@ -23,19 +23,10 @@ from .decoder_rwkv7 import Decoder, decoder_for, release_decoder
 from .generation_rwkv7 import CACHE_NAME, Rwkv7GenerationMixin
 from .initialization_rwkv7 import channel_mix_values, orthogonal, time_mix_values
 from .inputs_rwkv7 import Packing, Tokens, is_tracing, read_tokens
-from .linear_rwkv7 import add_linear, linear
+from .linear_rwkv7 import add_linear, fused_projections, linear
 from .loss_rwkv7 import causal_lm_loss
 from .rwkv7_kernels import rwkv7
-from .rwkv7_mixing import (
-    expand,
-    fuses,
-    low_rank_gates,
-    norm_shift_mix,
-    saving_memory,
-    squared_relu,
-    wkv_inputs,
-    wkv_output,
-)
+from .rwkv7_mixing import expand, fuses, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
 
 PIECE_TOKENS = 8192  # Without gradients, longer input is read in pieces, so memory does not grow with its length.
 
@@ -105,6 +96,10 @@ class Rwkv7TimeMix(nn.Module):
         return self.x_r, self.x_k, self.x_v, self.x_w, self.x_a, self.x_g
 
     @property
+    def projections(self) -> tuple[nn.Module, ...]:
+        return self.receptance, self.key, self.value
+
+    @property
     def reductions(self) -> tuple[Tensor, ...]:
         return self.w1, self.a1, self.v1, self.g1
 
@@ -112,12 +107,13 @@ class Rwkv7TimeMix(nn.Module):
     def expansions(self) -> tuple[Tensor, ...]:
         return self.w2, self.a2, self.v2, self.g2
 
-    def low_rank_gates(self, xv: Tensor, xw: Tensor, xa: Tensor, xg: Tensor) -> Sequence[Tensor]:
-        """The decay, the learning rate and the value mix, each before its bias and sigmoid, and the output gate."""
-        backend, inputs = self.config.backend, (xw, xa, xv, xg)
-        if fused := low_rank_gates(inputs, self.reductions, self.expansions, backend):
+    def project(self, blends: Sequence[Tensor]) -> Sequence[Tensor]:
+        """r, k and v; the decay, the learning rate and the value mix, before their biases; and the output gate."""
+        if fused := fused_projections(self, blends):
             return fused
+        backend, (xv, xw, xa, xg) = self.config.backend, blends[2:]
         return (
+            *(linear(module, x, backend) for module, x in zip(self.projections, blends[:3], strict=True)),
             expand(torch.tanh(xw @ self.w1), self.w2, backend),
             expand(xa @ self.a1, self.a2, backend),
             expand(xv @ self.v1, self.v2, backend),
@@ -138,9 +134,8 @@ class Rwkv7TimeMix(nn.Module):
         """Returns an update, the residual to add it to, the first layer's values, and the new shift and WKV states."""
         backend, size = self.config.backend, self.config.head_dim
         hidden, blends, shift = norm_shift_mix(hidden, None, norm, self.mixers, shift, cu_seqlens, backend)
-        xr, xk, xv, xw, xa, xg = blends
-        r, k, v = linear(self.receptance, xr).unflatten(-1, (-1, size)), linear(self.key, xk), linear(self.value, xv)
-        *gates, gate = self.low_rank_gates(xv, xw, xa, xg)
+        r, k, v, *gates, gate = self.project(blends)
+        r = r.unflatten(-1, (-1, size))
         # Layer 0 mixes its values with themselves, so it needs no special case and leaves no parameter unused.
         v_first = v if v_first is None else v_first
         biases = self.w0, self.a0, self.v0
@@ -152,7 +147,7 @@ class Rwkv7TimeMix(nn.Module):
         result = rwkv7(r, w_log, k, v, a, b, _float(state), keep_state, backend, cu_seqlens)
         y, state = result if isinstance(result, tuple) else (result, None)
         y = wkv_output(y, r, k, v, gate, self.ln_x, self.r_k, backend)
-        return linear(self.output, y), hidden, v_first, shift, state
+        return linear(self.output, y, backend), hidden, v_first, shift, state
 
 
 class Rwkv7ChannelMix(nn.Module):
@@ -167,12 +162,13 @@ class Rwkv7ChannelMix(nn.Module):
 
     def feed_forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The update, or its sum with `residual`, which may be overwritten."""
-        activations, scale = squared_relu(linear(self.key, x), self.config.backend)
+        backend = self.config.backend
+        activations, scale = squared_relu(linear(self.key, x, backend), backend)
+        if scale is None and residual is not None:
+            return add_linear(residual, self.value, activations, backend)
+        update = linear(self.value, activations, backend)
         if scale is None:
-            return (
-                linear(self.value, activations) if residual is None else add_linear(residual, self.value, activations)
-            )
-        update = linear(self.value, activations)
+            return update
         return update * scale if residual is None else torch.addcmul(residual, update, scale)
 
     def forward(
@@ -451,7 +447,8 @@ class Rwkv7ForCausalLM(Rwkv7PreTrainedModel, Rwkv7GenerationMixin):
             **kwargs,
         )
         hidden = outputs.last_hidden_state
-        logits = linear(self.head, hidden[:, logits_to_keep] if isinstance(logits_to_keep, Tensor) else hidden)
+        hidden = hidden[:, logits_to_keep] if isinstance(logits_to_keep, Tensor) else hidden
+        logits = linear(self.head, hidden, self.config.backend)
         loss = None
         if labels is not None or kwargs.get("shift_labels") is not None:
             settings = {"vocab_size": self.config.vocab_size, "backend": self.config.backend}

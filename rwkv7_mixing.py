@@ -56,30 +56,6 @@ def norm_shift_mix(
     return hidden, blends, last
 
 
-def _laid_out_alike(weights: Sequence[Tensor]) -> bool:
-    """One launch reads all its weights by rows, or all by columns."""
-    return all(w.is_contiguous() for w in weights) or all(w.t().is_contiguous() for w in weights)
-
-
-def low_rank_gates(
-    inputs: Sequence[Tensor], reductions: Sequence[Tensor], expansions: Sequence[Tensor], backend: str
-) -> list[Tensor] | None:
-    """The four gates in two launches; or None where they are left to cuBLAS, as they are with gradients."""
-    x = inputs[0]
-    if torch.is_grad_enabled() or not fuses(backend, x) or x.dtype != reductions[0].dtype or x.numel() >= 2**31:
-        return None
-    if not (_laid_out_alike(reductions) and _laid_out_alike(expansions)):
-        return None
-    from .rwkv7_step_settings import prompt_low_rank
-    from .rwkv7_triton_matmul import expand_gates, gate_products, project
-
-    if (launches := prompt_low_rank(x.dtype, x.device)) is None:
-        return None
-    with torch.cuda.device_of(x):
-        reduced = project(gate_products([x.flatten(0, -2) for x in inputs], reductions), launches[0])
-        return [gate.view(x.shape) for gate in expand_gates(reduced, expansions, launches[1])]
-
-
 def expand(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     """`x @ weight`, the second half of a low-rank gate."""
     return Product.apply(x, weight.to(x.dtype)) if torch.is_grad_enabled() and fuses(backend, x) else x @ weight

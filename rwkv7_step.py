@@ -1,27 +1,23 @@
 """The fused decode step: the order of its launches, and the buffers that a graph of them reads and writes."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .inspection_rwkv7 import is_plain_linear
-from .rwkv7_step_settings import Launch, plan
-from .rwkv7_triton_matmul import FP16_SQUARE_SCALE, expand_gates, gate_products, project
-from .rwkv7_triton_step import IDENTITY, SQUARED_RELU, Batch, embed
+from .inspection_rwkv7 import matrix_of
+from .linear_rwkv7 import linear
+from .matrix_rwkv7 import Matrix, alike
+from .rwkv7_products import gate_products, large_products, time_mix_projections
+from .rwkv7_step_settings import plan
+from .rwkv7_triton_matmul import FP16_SQUARE_SCALE, LINEAR, project
+from .rwkv7_triton_step import SQUARED_RELU, Batch, embed
 from .rwkv7_triton_step_shift import norm_shift_mix
-from .rwkv7_triton_step_single import (
-    Mixing,
-    add_parts,
-    add_projection,
-    feed_forward_parts,
-    mix_and_project,
-)
+from .rwkv7_triton_step_single import Mixing, add_parts, add_projection, feed_forward_parts, mix_and_project
 from .rwkv7_triton_step_wkv import wkv_step
 from .sampling_rwkv7 import IDLE
-
-LINEAR = IDENTITY.value
 
 
 class Step:
@@ -40,9 +36,11 @@ class Step:
         self.batch = Batch(addresses, slots, tokens.fill_(1))
         self.output = like.new_empty(rows, width, channels)
 
-        projections = [p for block in self.blocks for p in _projections(block)]
-        self.single = rows * width == 1 and all(map(is_plain_linear, projections))
-        self.plan = plan(model.config, rows * width, self.single, like.dtype, like.device)
+        self.linear = partial(linear, backend=model.config.backend)
+        self.single = rows * width == 1 and all(map(_is_all_matrices, self.blocks))
+        key = matrix_of(self.blocks[0].ffn.key)
+        coded = key is not None and key.scale is not None
+        self.plan = plan(model.config, rows * width, self.single, coded, like.dtype, like.device)
 
     def load(self, addresses: list[int], ids: Tensor, real: Tensor | None) -> None:
         """Points the step at a cache, and gives it `ids` from the host. Rows that are not `real` stay idle."""
@@ -69,20 +67,25 @@ class Step:
             norm_shift_mix(self.batch, index, hidden, updates, self.ln_out, (), self.plan.mix, self.output)
 
     def _one_token(self) -> tuple[Tensor, None]:
-        """Five launches a layer."""
+        """Five launches a layer, or six where the low-rank gates cannot share one with quantised projections."""
         batch, plan, v_first = self.batch, self.plan, None
-        assert plan.rkv and plan.output and plan.key and plan.value  # noqa: PT018
+        assert plan.rkv and plan.low_rank_in and plan.output and plan.key and plan.value  # noqa: PT018
         shifts, hidden = embed(batch, self.ids, self.table, self.blocks[0].ln0, plan.mix, 2 * len(self.blocks))
         for layer, block in enumerate(self.blocks):
             att, ffn, att_shift, ffn_shift = block.att, block.ffn, shifts[2 * layer], shifts[2 * layer + 1]
             mixing = Mixing(batch, 3 * layer, block.ln1, att_shift)
-            products = _rkv(att, att.mixers) + _low_rank_in(att, att.mixers)
-            r, k, v, *gates = mix_and_project(hidden, mixing, products, plan.rkv)
+            large, small = large_products(att, att.mixers), gate_products(att, att.mixers)
+            if alike(matrix for _, matrix, _ in large + small):
+                r, k, v, *gates = mix_and_project(hidden, mixing, large + small, plan.rkv)
+            else:
+                gates = mix_and_project(hidden, mixing, small, plan.low_rank_in)
+                r, k, v = mix_and_project(hidden, mixing, large, plan.rkv)
             v_first = v if v_first is None else v_first
             y = wkv_step(batch, att, (r, k, v, v_first), gates, True, plan.wkv)
-            add_projection(hidden, y, att.output.weight, plan.output)
-            parts = feed_forward_parts(hidden, Mixing(batch, 3 * layer + 2, block.ln2, ffn_shift), ffn, plan.key)
-            add_parts(hidden, parts, plan.value)
+            output, key, value = _matrices(att.output, ffn.key, ffn.value)
+            add_projection(hidden, y, output, plan.output)
+            mixing = Mixing(batch, 3 * layer + 2, block.ln2, ffn_shift)
+            add_parts(hidden, feed_forward_parts(hidden, mixing, ffn.x_k, key, value, plan.key), plan.value)
         return hidden, None
 
     def _several_tokens(self) -> tuple[Tensor, Tensor | None]:
@@ -92,55 +95,37 @@ class Step:
         for layer, block in enumerate(self.blocks):
             att, ffn = block.att, block.ffn
             hidden, blends = norm_shift_mix(batch, 3 * layer, hidden, updates, block.ln1, att.mixers, plan.mix)
-            r, k, v, *gates = self._time_mix_inputs(att, blends.unbind())
+            if plan.low_rank_out:
+                r, k, v, *gates = time_mix_projections(att, blends.unbind(), plan, self.linear)
+            else:
+                r, k, v, *gates = att.project(blends.unbind())
             v_first = v if v_first is None else v_first
             y = wkv_step(batch, att, (r, k, v, v_first), gates, False, plan.wkv)
-            if launch := _fused(plan.output, att.output):
-                (updates,) = project([(y, att.output.weight, LINEAR)], launch, in_parts=True)
+            if plan.output and (output := matrix_of(att.output)):
+                (updates,) = project([(y, output, LINEAR)], plan.output, in_parts=True)
             else:
-                updates = att.output(y)[None]
+                updates = self.linear(att.output, y)[None]
 
             hidden, (x,) = norm_shift_mix(batch, 3 * layer + 2, hidden, updates, block.ln2, [ffn.x_k], plan.mix)
             updates = self._feed_forward(ffn, x)
         return hidden, updates
 
-    def _time_mix_inputs(self, att: Any, blends: tuple[Tensor, ...]) -> list[Tensor]:
-        """r, k and v, then the four gates."""
-        plan = self.plan
-        if launch := _fused(plan.rkv, att.receptance, att.key, att.value):
-            r, k, v, *gates = project(_rkv(att, blends) + _low_rank_in(att, blends), launch)
-        else:
-            r, k, v = att.receptance(blends[0]), att.key(blends[1]), att.value(blends[2])
-            if plan.low_rank_in is None:
-                return [r, k, v, *att.low_rank_gates(*blends[2:])]
-            gates = project(_low_rank_in(att, blends), plan.low_rank_in)
-        assert plan.low_rank_out is not None
-        return [r, k, v, *expand_gates(gates, att.expansions, plan.low_rank_out)]
-
     def _feed_forward(self, ffn: Any, x: Tensor) -> Tensor:
-        key, value = _fused(self.plan.key, ffn.key, ffn.value), self.plan.value
-        if key is None or value is None:
+        plan, key, value = self.plan, matrix_of(ffn.key), matrix_of(ffn.value)
+        if not (plan.key and plan.value and key and value):
             return ffn.feed_forward(x)[None]
         scale = FP16_SQUARE_SCALE if x.dtype == torch.float16 else 1.0
-        (activations,) = project([(x, ffn.key.weight, SQUARED_RELU.value)], key, 1 / scale)
-        return project([(activations, ffn.value.weight, LINEAR)], value, scale, in_parts=True)[0]
+        (activations,) = project([(x, key, SQUARED_RELU.value)], plan.key, 1 / scale)
+        return project([(activations, value, LINEAR)], plan.value, scale, in_parts=True)[0]
 
 
-def _projections(block: Any) -> list[torch.nn.Module]:
-    return [block.att.receptance, block.att.key, block.att.value, block.att.output, block.ffn.key, block.ffn.value]
+def _matrices(*modules: torch.nn.Module) -> list[Matrix]:
+    return [matrix for module in modules if (matrix := matrix_of(module))]
 
 
-def _fused(launch: Launch | None, *modules: torch.nn.Module) -> Launch | None:
-    return launch if all(map(is_plain_linear, modules)) else None
-
-
-def _rkv(att: Any, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor, int]]:
-    """`(input, weight, activation)` of each large projection. `inputs` are in the order of `att.mixers`."""
-    return [
-        (x, linear.weight, LINEAR) for x, linear in zip(inputs[:3], (att.receptance, att.key, att.value), strict=True)
-    ]
-
-
-def _low_rank_in(att: Any, inputs: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor, int]]:
-    xv, xw, xa, xg = inputs[2:]
-    return gate_products((xw, xa, xv, xg), att.reductions)
+def _is_all_matrices(block: Any) -> bool:
+    """Whether the kernels for one token can stand in for each of the block's projections."""
+    att, others = block.att, _matrices(block.ffn.key, block.ffn.value, block.att.output)
+    return (
+        bool(large_products(att, att.mixers)) and len(others) == 3 and others[0].values.dtype == others[1].values.dtype
+    )

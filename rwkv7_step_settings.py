@@ -3,10 +3,14 @@
 The rules come from `benchmarks/sweep.py` on an H100. Other cards get them scaled by processors and shared memory.
 """
 
+import functools
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+
+SHORT_PROMPT = 128  # tokens
+CODED_TOKENS = 512  # Up to here, a product reads 8-bit weights directly.
 
 
 class Launch(NamedTuple):
@@ -25,7 +29,7 @@ class Plan(NamedTuple):
 
     mix: Launch  # also the launches before the first block and after the last
     wkv: Launch
-    rkv: Launch | None = None  # also covers the low-rank inputs
+    rkv: Launch | None = None  # also covers the low-rank inputs, unless it is quantised
     low_rank_in: Launch | None = None
     low_rank_out: Launch | None = None
     output: Launch | None = None
@@ -50,28 +54,45 @@ class Card(NamedTuple):
         """Whether a kernel can start before its predecessor ends."""
         return self.capability >= 90
 
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= 80
+
     def multiplies(self, dtype: torch.dtype) -> bool:
         """Whether `tl.dot` gets tensor cores at full precision."""
         return self.capability >= 80 and dtype != torch.float32
 
 
-def prompt_low_rank(dtype: torch.dtype, device: torch.device) -> tuple[Launch, Launch] | None:
-    """The two low-rank products of a prompt. One tiling serves every length, so that a new length compiles nothing."""
-    if not Card.of(device).multiplies(dtype):
-        return None
-    return Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3)
-
-
-def plan(config: Any, tokens: int, single: bool, dtype: torch.dtype, device: torch.device) -> Plan:
+def plan(config: Any, tokens: int, single: bool, coded: bool, dtype: torch.dtype, device: torch.device) -> Plan:
+    """For the decode step. `coded` says that the large weights have 8 bits."""
     card, width = Card.of(device), config.hidden_size
     mix = Launch(_power_of_two(width / 128, 4, 16))
     if single:
-        launches = _one_token(config, mix, card)
+        launches = _one_token(config, coded, mix, card)
     elif not card.multiplies(dtype):
         launches = Plan(mix, Launch(2))
     else:
-        launches = _several_tokens(config, tokens, mix, card)
+        launches = _several_tokens(config, tokens, coded, mix, card)
     return Plan(*(launch and launch._replace(overlap=card.overlaps) for launch in launches))  # type: ignore[arg-type]
+
+
+def prompt_plan(width: int, tokens: int, dtype: torch.dtype, device: torch.device) -> Plan | None:
+    """A prompt's time mix. One tiling serves short ones and one the rest, so a new length rarely compiles."""
+    card, unused = Card.of(device), Launch(0)
+    if not card.multiplies(dtype):
+        return None
+    if tokens > SHORT_PROMPT:
+        return Plan(unused, unused, None, Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3))
+    launches = _time_mix(width, SHORT_PROMPT, card)
+    return Plan(unused, unused, *(launch._replace(overlap=card.overlaps) for launch in launches))
+
+
+def quantized_product(tokens: int, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Launch | None:
+    """One product that reads 8-bit weights, or None where widening them for cuBLAS is quicker."""
+    card = Card.of(device)
+    if not card.multiplies(dtype) or tokens > CODED_TOKENS:
+        return None
+    return _matmul(next(n for n in (16, SHORT_PROMPT, CODED_TOKENS) if tokens <= n), card, shape[0], shape[1])
 
 
 def _power_of_two(at_least: float, low: int, high: int) -> int:
@@ -80,53 +101,58 @@ def _power_of_two(at_least: float, low: int, high: int) -> int:
     return low
 
 
-def _one_token(config: Any, mix: Launch, card: Card) -> Plan:
+def _one_token(config: Any, coded: bool, mix: Launch, card: Card) -> Plan:
     """Each product is one wave of programs: two a processor, or one where a tile fills its registers."""
     width = config.hidden_size
     ranks = [getattr(config, f"{name}_low_rank_dim") for name in ("decay", "a", "v", "gate")]
     warps, programs = _power_of_two(width / 256, 4, 16), card.processors * (2 if width <= 2048 else 1)
 
-    def gemv(*sizes: int) -> Launch:
-        tiles = next(n for n in count(1) if sum(-(-size // (8 * n)) for size in sizes) <= max(programs, len(sizes)))
-        return Launch(warps, 8, tiles=tiles)
+    def gemv(*sizes: int, rows: int = 8) -> Launch:
+        tiles = next(n for n in count(1) if sum(-(-size // (rows * n)) for size in sizes) <= max(programs, len(sizes)))
+        return Launch(warps, rows, tiles=tiles)
 
     def at_once(launch: Launch) -> Launch:
         """A narrow model's rows all fit in registers before the input arrives."""
         return launch._replace(outputs=16, tiles=1) if launch.tiles == 2 and width <= 1024 else launch
 
-    rkv, key = at_once(gemv(width, width, width, *ranks)), gemv(config.intermediate_size)
+    rkv, key = at_once(gemv(width, width, width, *([] if coded else ranks))), gemv(config.intermediate_size)
     output = Launch(min(warps, 8), 8 if 1024 < width <= 2048 else 4)
     wkv = Launch(min(warps, 8))
-    return Plan(mix, wkv, rkv, output=output, key=at_once(key) if width < 1024 else key, value=Launch(wkv.warps, 16))
+    key = at_once(key) if width < 1024 else key
+    return Plan(mix, wkv, rkv, gemv(*ranks), None, output, key, Launch(wkv.warps, 16))
 
 
-def _several_tokens(config: Any, tokens: int, mix: Launch, card: Card) -> Plan:
-    width, units = config.hidden_size, config.intermediate_size
+def _matmul(tokens: int, card: Card, outputs: float, split: int = 0) -> Launch:
+    """About one program a processor, as deeply pipelined as fits. `split` is a sum's length, if it may be cut."""
+    block_m, block_n = _power_of_two(tokens, 16, 128), 64
 
-    def matmul(outputs: float, split: int = 0) -> Launch:
-        """About one program a processor, as deeply pipelined as fits. `split` is a sum's length, if it may be cut."""
-        block_m, block_n = _power_of_two(tokens, 16, 128), 64
+    def programs() -> float:
+        return outputs / block_n * -(-tokens // block_m)
 
-        def programs() -> float:
-            return outputs / block_n * -(-tokens // block_m)
+    if programs() > card.processors and block_m == 128:
+        block_n = 128
+    parts = max(int(min(card.processors / programs(), split / 384, 4)), 1)
+    while programs() * parts <= card.processors / 2 and block_m > 16:
+        block_m //= 2
+    memory = card.shared_memory * (0.85 if programs() * parts <= card.processors else 0.47)
+    inputs = 128 if memory >= 4 * 256 * (block_m + block_n) else 64
+    stages = min(max(int(memory // (2 * inputs * (block_m + block_n))), 2), 6)
+    return Launch(8 if block_n == 128 else 4, block_n, inputs, block_m, parts=parts, stages=stages)
 
-        if programs() > card.processors and block_m == 128:
-            block_n = 128
-        parts = max(int(min(card.processors / programs(), split / 384, 4)), 1)
-        while programs() * parts <= card.processors / 2 and block_m > 16:
-            block_m //= 2
-        memory = card.shared_memory * (0.85 if programs() * parts <= card.processors else 0.47)
-        inputs = 128 if memory >= 4 * 256 * (block_m + block_n) else 64
-        stages = min(max(int(memory // (2 * inputs * (block_m + block_n))), 2), 6)
-        return Launch(8 if block_n == 128 else 4, block_n, inputs, block_m, parts=parts, stages=stages)
 
+def _time_mix(width: int, tokens: int, card: Card) -> tuple[Launch, Launch, Launch]:
+    """`rkv`, `low_rank_in` and `low_rank_out`."""
     if tokens <= 64:
         low_rank_out = Launch(4, 64, 64, 16 if tokens * width <= 2**16 else 32, stages=3)
     else:
         low_rank_out = Launch(8, 128, 32, 128, stages=3) if tokens * width > 2**18 else Launch(4, 64, 64, 64, stages=3)
-    launches = Plan(mix, Launch(2), low_rank_in=matmul(width / 4), low_rank_out=low_rank_out)
-    if tokens > 128 and tokens * width > 2**19:  # Bound by arithmetic, at which cuBLAS is better.
-        return launches
-    return launches._replace(
-        rkv=matmul(3.25 * width), output=matmul(width, width), key=matmul(units), value=matmul(width, units)
-    )
+    return _matmul(tokens, card, 3.25 * width), _matmul(tokens, card, width / 4), low_rank_out
+
+
+def _several_tokens(config: Any, tokens: int, coded: bool, mix: Launch, card: Card) -> Plan:
+    width, units, matmul = config.hidden_size, config.intermediate_size, functools.partial(_matmul, tokens, card)
+    launches = Plan(mix, Launch(2), *_time_mix(width, tokens, card))
+    # Products that are bound by arithmetic are better left to cuBLAS.
+    if tokens > (CODED_TOKENS if coded else 128) and tokens * width > 2**19:
+        return launches._replace(rkv=None)
+    return launches._replace(output=matmul(width, width), key=matmul(units), value=matmul(width, units))

@@ -5,26 +5,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
+from .rwkv7_triton_codes import PLAIN, bits, coding, decode, load_scale
 from .rwkv7_triton_math import prefetch, tl, triton
-from .rwkv7_triton_step import IDENTITY, SIGMOID, SQUARED_RELU, TANH, activate, find_group, options, pick, wait
+from .rwkv7_triton_step import IDENTITY, SQUARED_RELU, activate, find_group, options, pick, wait
 
 AHEAD = tl.constexpr(512)  # input channels of weights that are fetched while the kernel before still runs
-LINE = tl.constexpr(64)  # 16-bit weights in a cache line
 FP16_MAX = tl.constexpr(65504.0)
 FP16_SQUARE_SCALE = 256.0  # fp16 holds the squared ReLU divided by this, so it has room for inputs up to 4,094.
+LINEAR = IDENTITY.value
+Product = tuple[Tensor, Matrix, int]  # input, weight, activation
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_kernel(
     xs: tl.tuple,
     weights: tl.tuple,
+    row_scales: tl.tuple,
     outs: tl.tuple,
     tokens: tl.tensor,
     sizes: tl.tuple,
     depths: tl.tuple,
     scale: tl.tensor,
     ACTIVATIONS: tl.constexpr,
+    CODING: tl.constexpr,
     COLUMN_MAJOR: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -42,6 +47,7 @@ def _matmul_kernel(
     first = tl.program_id(2) * steps * BLOCK_K
     stride_n, stride_k = (1, size) if COLUMN_MAJOR else (depth, 1)
     if PDL:
+        LINE: tl.constexpr = 64 if CODING == PLAIN else 128  # weights in a cache line
         if COLUMN_MAJOR:
             n_ahead = block * BLOCK_N + tl.arange(0, max(BLOCK_N // LINE, 1))[:, None] * LINE
             k_ahead = tl.arange(0, AHEAD)[None, :]
@@ -54,23 +60,24 @@ def _matmul_kernel(
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps):
         k = first + step * BLOCK_K + tl.arange(0, BLOCK_K)
-        left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & (k < depth)[None, :], 0.0)
+        left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & (k < depth)[None, :], 0)
         right = tl.load(x + k[:, None] + m * depth, (k < depth)[:, None] & (m < tokens), 0.0)
-        y = tl.dot(left, right, y)
+        y = tl.dot(decode(left, right.dtype, CODING), right, y)
+    if CODING != PLAIN:
+        y *= load_scale(pick(row_scales, group) + n, n < size, CODING)
     y = activate(y, pick(ACTIVATIONS, group)) * scale
     if ACTIVATIONS[0] == SQUARED_RELU and out.dtype.element_ty == tl.float16:
         y = tl.where(y > FP16_MAX, FP16_MAX, y)
     tl.store(out + (tl.program_id(2) * tokens + m) * size + n, y, (m < tokens) & (n < size))
 
 
-def project(
-    products: Sequence[tuple[Tensor, Tensor, int]], launch: Launch, scale: float = 1.0, in_parts: bool = False
-) -> list[Tensor]:
+def project(products: Sequence[Product], launch: Launch, scale: float = 1.0, in_parts: bool = False) -> list[Tensor]:
     """`activation(x @ weight.T) * scale` for each `(x, weight, activation)`, in one launch.
 
-    The weights are all row-major or all column-major. `in_parts` returns FP32 partial sums `[parts, tokens, outputs]`.
+    The weights must be `alike`. `in_parts` returns FP32 partial sums `[parts, tokens, outputs]`.
     """
-    xs, weights, activations = zip(*products, strict=True)
+    xs, matrices, activations = zip(*products, strict=True)
+    weights = tuple(map(bits, matrices))
     tokens, parts = len(xs[0]), launch.parts if in_parts else 1
     sizes, depths = zip(*(weight.shape for weight in weights), strict=True)
     shape, dtype = ((parts, tokens), torch.float32) if in_parts else ((tokens,), xs[0].dtype)
@@ -79,12 +86,14 @@ def project(
     _matmul_kernel[grid](
         xs,
         weights,
+        tuple(matrix.scale for matrix in matrices),
         outs,
         tokens,
         sizes,
         depths,
         scale,
         ACTIVATIONS=activations,
+        CODING=coding(matrices[0]),
         COLUMN_MAJOR=not all(weight.is_contiguous() for weight in weights),
         BLOCK_M=launch.tokens,
         BLOCK_N=launch.outputs,
@@ -94,14 +103,3 @@ def project(
         **options(launch),
     )
     return list(outs)
-
-
-def gate_products(inputs: Sequence[Tensor], reductions: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, int]]:
-    """The first halves of the decay, learning-rate, value and output gates, as `project` takes them."""
-    codes = TANH, IDENTITY, IDENTITY, SIGMOID
-    return [(x, weight.t(), code.value) for x, weight, code in zip(inputs, reductions, codes, strict=True)]
-
-
-def expand_gates(gates: Sequence[Tensor], expansions: Sequence[Tensor], launch: Launch) -> list[Tensor]:
-    """Their second halves."""
-    return project([(x, weight.t(), IDENTITY.value) for x, weight in zip(gates, expansions, strict=True)], launch)

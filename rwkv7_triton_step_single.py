@@ -4,12 +4,15 @@ Activations are FP32. Every sum has a fixed order, so the same call gives the sa
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
+from .rwkv7_triton_codes import PLAIN, bits, coding, decode_words, load_scale
 from .rwkv7_triton_math import load, standardize, tl, triton
+from .rwkv7_triton_matmul import LINEAR, Product
 from .rwkv7_triton_step import (
     SQUARED_RELU,
     Batch,
@@ -27,13 +30,24 @@ from .rwkv7_triton_step import (
 
 @triton.jit
 def _load_rows(weight: tl.tensor, rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    cells = weight + rows[:, None] * WIDTH + channels
-    return tl.load(cells, wanted[:, None] & (channels < WIDTH), 0.0, eviction_policy="evict_first")
+    """Codes come four to a word, so that a tile of them takes no more registers than it has bytes."""
+    PACKED: tl.constexpr = weight.dtype.element_ty == tl.int8
+    LENGTH: tl.constexpr = WIDTH // 4 if PACKED else WIDTH
+    start = weight.to(tl.pointer_type(tl.int32)) if PACKED else weight
+    places = tl.arange(0, triton.next_power_of_2(LENGTH))[None, :]
+    cells = start + rows[:, None] * LENGTH + places
+    return tl.load(cells, wanted[:, None] & (places < LENGTH), 0, eviction_policy="evict_first")
 
 
 @triton.jit
-def _sum_active_rows(weight: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+def _numbers(tile: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+    return tile.to(tl.float32) if CODING == PLAIN else decode_words(tile, CODING)
+
+
+@triton.jit
+def _sum_active_rows(
+    weight: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, CODING: tl.constexpr
+) -> tl.tensor:
     """`x @ weight`, reading only the rows where `x` is not zero, ROWS of them at a time."""
     active = (x != 0).to(tl.int32)
     place, left = tl.cumsum(active, 0) * active - 1, tl.sum(active, 0)
@@ -43,7 +57,7 @@ def _sum_active_rows(weight: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROWS:
         chosen = place[None, :] == (taken + tl.arange(0, ROWS))[:, None]
         rows = tl.sum(tl.where(chosen, tl.arange(0, x.shape[0])[None, :], 0), 1)
         factors = tl.sum(tl.where(chosen, x[None, :], 0.0), 1)
-        y += tl.sum(_load_rows(weight, rows, factors != 0, WIDTH).to(tl.float32) * factors[:, None], 0)
+        y += tl.sum(_numbers(_load_rows(weight, rows, factors != 0, WIDTH), CODING) * factors[:, None], 0)
         taken += ROWS
     return y
 
@@ -52,6 +66,7 @@ def _sum_active_rows(weight: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, ROWS:
 def _gemv_kernel(
     source: tl.tensor,
     weights: tl.tuple,
+    row_scales: tl.tuple,
     outs: tl.tuple,
     batch: tl.tuple,
     index: tl.tensor,
@@ -59,6 +74,8 @@ def _gemv_kernel(
     norm: tl.tuple,
     mixers: tl.tuple,
     value: tl.tensor,
+    value_scale: tl.tensor,
+    CODING: tl.constexpr,
     SIZES: tl.constexpr,
     ACTIVATIONS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -76,6 +93,8 @@ def _gemv_kernel(
     outputs = first + tl.arange(0, SPAN)
     ours = outputs < tl.minimum(size, first + ROWS * TILES)
     tile = _load_rows(weight, rows, rows < size, WIDTH)
+    if CODING != PLAIN:
+        row_scale = load_scale(pick(row_scales, group) + outputs, ours, CODING)
     # Where a program's value rows are few, fetching them all now beats waiting later for the active ones.
     DENSE: tl.constexpr = TILES == 1 and WIDTH < 1024
     if value is not None and DENSE:
@@ -97,10 +116,12 @@ def _gemv_kernel(
     for step in tl.range(TILES, num_stages=1):
         rows += ROWS
         following = _load_rows(weight, rows, only_if(step + 1 < TILES, rows < size), WIDTH)
-        y = tl.sum(tile.to(tl.float32) * x[None, :], 1)
+        y = tl.sum(_numbers(tile, CODING) * x[None, :], 1)
         ys = tl.where(tl.arange(0, SPAN // ROWS)[:, None] == step, y[None, :], ys)
         tile = following
     y = tl.reshape(ys, SPAN)
+    if CODING != PLAIN:
+        y *= row_scale
 
     if len(norm) == 0:
         tl.store(out + outputs, load(out + outputs, ours) + y, ours)
@@ -109,9 +130,11 @@ def _gemv_kernel(
     else:
         activations = tl.where(ours, activate(y, SQUARED_RELU), 0.0)
         if DENSE:
-            part = tl.sum(values.to(tl.float32) * activations[:, None], 0)
+            part = tl.sum(_numbers(values, CODING) * activations[:, None], 0)
         else:
-            part = _sum_active_rows(value + first * WIDTH, activations, WIDTH, ROWS)
+            part = _sum_active_rows(value + first * WIDTH, activations, WIDTH, ROWS, CODING)
+        if CODING != PLAIN:
+            part *= load_scale(value_scale + channels, mask, CODING)
         tl.store(out + block * WIDTH + channels, part, mask)
 
 
@@ -126,21 +149,24 @@ class Mixing(NamedTuple):
 
 def _gemv(
     source: Tensor,
-    products: Sequence[tuple[Tensor, Tensor, int]],
+    products: Sequence[Product],
     outs: Sequence[Tensor],
     launch: Launch,
     mixing: Mixing | None = None,
-    value: Tensor | None = None,
+    value: Matrix | None = None,
 ) -> None:
-    mixers, weights, activations = zip(*products, strict=True)
+    mixers, matrices, activations = zip(*products, strict=True)
+    weights = tuple(map(bits, matrices))
     sizes = tuple(len(weight) for weight in weights)
     _gemv_kernel[(sum(triton.cdiv(size, launch.outputs * launch.tiles) for size in sizes),)](
         source,
         weights,
+        tuple(matrix.scale for matrix in matrices),
         tuple(outs),
         *((mixing.batch, mixing.position, mixing.shift, norm_weights(mixing.norm)) if mixing else ((), 0, None, ())),
         mixers,
-        value,
+        *((bits(value), value.scale) if value else (None, None)),
+        CODING=coding(matrices[0]),
         SIZES=sizes,
         ACTIVATIONS=activations,
         WIDTH=source.shape[1],
@@ -154,25 +180,26 @@ def _gemv(
 def mix_and_project(
     hidden: Tensor,
     mixing: Mixing,
-    products: Sequence[tuple[Tensor, Tensor, int]],
+    products: Sequence[Product],
     launch: Launch,
 ) -> list[Tensor]:
-    """For each `(mixer, weight [out, in], activation)`, its blend's projection."""
-    outs = [hidden.new_empty(1, len(weight)) for _, weight, _ in products]
+    """For each `(mixer, weight, activation)`, its blend's projection. The weights must be `alike`."""
+    outs = [hidden.new_empty(1, len(weight.values)) for _, weight, _ in products]
     _gemv(hidden, products, outs, launch, mixing)
     return outs
 
 
-def add_projection(hidden: Tensor, x: Tensor, weight: Tensor, launch: Launch) -> None:
+def add_projection(hidden: Tensor, x: Tensor, weight: Matrix, launch: Launch) -> None:
     """`hidden += weight @ x`."""
-    _gemv(x, [(x, weight, 0)], [hidden], launch)
+    _gemv(x, [(x, weight, LINEAR)], [hidden], launch)
 
 
-def feed_forward_parts(hidden: Tensor, mixing: Mixing, ffn: Any, launch: Launch) -> Tensor:
-    """The channel mix's update, as each program's share `[parts, width]`. The value's weight is column-major."""
-    key = ffn.key.weight
-    parts = hidden.new_empty(triton.cdiv(len(key), launch.outputs * launch.tiles), hidden.shape[1])
-    _gemv(hidden, [(ffn.x_k, key, SQUARED_RELU.value)], [parts], launch, mixing, ffn.value.weight)
+def feed_forward_parts(
+    hidden: Tensor, mixing: Mixing, mixer: Tensor, key: Matrix, value: Matrix, launch: Launch
+) -> Tensor:
+    """The FFN's update, as each program's share `[parts, width]`. `value` is column-major, of `key`'s dtype."""
+    parts = hidden.new_empty(triton.cdiv(len(key.values), launch.outputs * launch.tiles), hidden.shape[1])
+    _gemv(hidden, [(mixer, key, SQUARED_RELU.value)], [parts], launch, mixing, value)
     return parts
 
 
