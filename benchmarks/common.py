@@ -22,7 +22,17 @@ SHAPES = {  # layers, width, and the low ranks of the decay, the learning rate, 
 }
 FFN_ZEROS = 0.9  # Trained checkpoints are reported at 86-90%. Plain random weights would give 50%.
 RANGES = {"w0": (-7, 2), "a0": (-1, 1), "v0": (-1, 1), "k_k": (0.5, 1), "k_a": (0.8, 1.1)}
+FORMATS = ("int8", "fp8")
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def empty_model(size: str, dtype: torch.dtype, **settings: object) -> Rwkv7ForCausalLM:
+    """A released model's shapes, without storage."""
+    layers, width, *ranks = SHAPES[size]
+    names = (f"{name}_low_rank_dim" for name in ("decay", "a", "v", "gate"))
+    shape = {"num_hidden_layers": layers, "hidden_size": width, **dict(zip(names, ranks, strict=True))}
+    with torch.device("meta"):
+        return Rwkv7ForCausalLM(Rwkv7Config(**shape | settings)).to(dtype)
 
 
 @torch.no_grad()
@@ -30,11 +40,7 @@ def synthetic_model(
     size: str, dtype: torch.dtype = torch.bfloat16, device: str = DEVICE, **settings: object
 ) -> Rwkv7ForCausalLM:
     """Random weights with a released model's shapes, decays over their whole range, and a trained FFN's sparsity."""
-    layers, width, *ranks = SHAPES[size]
-    names = (f"{name}_low_rank_dim" for name in ("decay", "a", "v", "gate"))
-    shape = {"num_hidden_layers": layers, "hidden_size": width, **dict(zip(names, ranks, strict=True))}
-    with torch.device("meta"):
-        model = Rwkv7ForCausalLM(Rwkv7Config(**shape | settings)).to(dtype)
+    model = empty_model(size, dtype, **settings)
     model.to_empty(device=device).generation_config.eos_token_id = None
     seeded = {"generator": torch.Generator(device).manual_seed(0)}
     for name, parameter in model.named_parameters():
@@ -54,9 +60,23 @@ def synthetic_model(
                 x.uniform_(*RANGES.get(vector, (0, 0.2 if owner == "ffn" else 1)), **seeded)
         if name.endswith("ffn.key.weight"):
             # The FFN's input has mean 0.5 and deviation near 0.93, so a row's sum sets how often its unit fires.
-            x -= x.mean(1, keepdim=True) + 0.93 * NormalDist().inv_cdf(FFN_ZEROS) / (0.5 * width)
+            x -= x.mean(1, keepdim=True) + 0.93 * NormalDist().inv_cdf(FFN_ZEROS) / (0.5 * x.shape[1])
         parameter.copy_(x)
     return model.eval()
+
+
+def quantization(kind: str) -> object:
+    """torchao's settings for one of `FORMATS`."""
+    import torchao.quantization as ao
+
+    return {"int8": ao.Int8WeightOnlyConfig, "fp8": ao.Float8WeightOnlyConfig}[kind](set_inductor_config=False)
+
+
+def quantize(backbone: torch.nn.Module, kind: str | None) -> None:
+    if kind is not None:
+        from torchao.quantization import quantize_
+
+        quantize_(backbone, quantization(kind))
 
 
 def synchronize() -> None:
