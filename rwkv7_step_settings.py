@@ -106,18 +106,20 @@ def _one_token(config: Any, coded: bool, mix: Launch, card: Card) -> Plan:
     width = config.hidden_size
     ranks = [getattr(config, f"{name}_low_rank_dim") for name in ("decay", "a", "v", "gate")]
     warps, programs = _power_of_two(width / 256, 4, 16), card.processors * (2 if width <= 2048 else 1)
+    wkv = Launch(min(warps, 8))
+    if coded:  # A thread takes twice as many weights from a row, and two rows side by side would be slow to sum.
+        warps, programs = warps // 2, programs * 2
 
-    def gemv(*sizes: int, rows: int = 8) -> Launch:
-        tiles = next(n for n in count(1) if sum(-(-size // (rows * n)) for size in sizes) <= max(programs, len(sizes)))
-        return Launch(warps, rows, tiles=tiles)
+    def gemv(*sizes: int) -> Launch:
+        tiles = next(n for n in count(1) if sum(-(-size // (8 * n)) for size in sizes) <= max(programs, len(sizes)))
+        return Launch(warps, 8, tiles=tiles)
 
     def at_once(launch: Launch) -> Launch:
         """A narrow model's rows all fit in registers before the input arrives."""
         return launch._replace(outputs=16, tiles=1) if launch.tiles == 2 and width <= 1024 else launch
 
     rkv, key = at_once(gemv(width, width, width, *([] if coded else ranks))), gemv(config.intermediate_size)
-    output = Launch(min(warps, 8), 8 if 1024 < width <= 2048 else 4)
-    wkv = Launch(min(warps, 8))
+    output = Launch(min(warps, 8), 8 if 1024 < width <= 2048 else 4, tiles=2 if coded and width > 2048 else 1)
     key = at_once(key) if width < 1024 else key
     return Plan(mix, wkv, rkv, gemv(*ranks), None, output, key, Launch(wkv.warps, 16))
 
