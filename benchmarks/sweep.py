@@ -73,7 +73,7 @@ def matmul_candidates(site: str, launch: Launch, width: int, tokens: int, itemsi
                     memory // ((2 * x.tokens + itemsize * x.outputs) * x.inputs), 3 if site == "low_rank_out" else 6
                 )
                 found += [x._replace(stages=stages, warps=8 if x.tokens * x.outputs > 8192 else 4)] * (stages >= 3)
-    return [*dict.fromkeys(found), *([None] if site in ("rkv", "output", "key") else [])]
+    return [*dict.fromkeys(found), *([None] if site in ("rkv", "output", "key") and itemsize == 2 else [])]
 
 
 @functools.cache
