@@ -15,6 +15,7 @@ from .layouts import original_name, unfuse_embedding
 
 UNUSED = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+QUANTIZERS = ("bitsandbytes", "torchao")
 
 
 def is_state(name: str) -> bool:
@@ -36,6 +37,15 @@ def fit_model(
         tensors.pop("head.weight", None)
     zeros = {name: torch.zeros(shapes[name], dtype=config.dtype) for name in UNUSED}
     return config, fit(source, zeros | tensors, shapes)
+
+
+def quantized_config(stated: dict[str, Any]) -> Rwkv7Config | None:
+    """The config of a folder that a quantised model of ours saved, less any setting that could name code to run."""
+    method = (stated.get("quantization_config") or {}).get("quant_method")
+    if method not in QUANTIZERS or stated.get("architectures") != [Rwkv7ForCausalLM.__name__]:
+        return None
+    names = stated.keys() & {*Rwkv7Config.__annotations__, "architectures", "dtype", "quantization_config"}
+    return Rwkv7Config(**{name: stated[name] for name in names})
 
 
 def fit_state(source: str | Path, tensors: dict[str, Tensor], config: Rwkv7Config) -> dict[str, Tensor]:
@@ -60,7 +70,9 @@ def fit(source: str | Path, tensors: dict[str, Tensor], shapes: dict[str, torch.
         if list(tensor.squeeze().shape) != [size for size in shape if size != 1]:
             raise CheckpointError(source, f"{name} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
         if tensor.dtype not in DTYPES:
-            raise CheckpointError(source, f"{name} is {tensor.dtype}: quantised weights are not supported")
+            raise CheckpointError(
+                source, f"{name} is {tensor.dtype}: other projects' quantised weights are not supported"
+            )
     return {name: tensors[name].reshape(shape).contiguous() for name, shape in shapes.items()}
 
 

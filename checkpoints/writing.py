@@ -71,6 +71,8 @@ def convert(
         raise CheckpointError(destination, "the destination must be a folder or a .pth file")
     with staged(destination, overwrite, is_folder=destination.suffix != ".pth") as draft:
         checkpoint = Checkpoint.read(source, state, **hub_options)
+        if checkpoint.is_quantized:
+            raise CheckpointError(source, "is quantised: use it as it is, or convert the checkpoint that it came from")
         size = sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in checkpoint.tensors.values())
         needed, free = size if draft.is_dir() else 2 * size, shutil.disk_usage(draft.parent).free
         if needed > free:

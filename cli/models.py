@@ -9,6 +9,7 @@ from transformers.utils.logging import disable_progress_bar, enable_progress_bar
 
 from ..checkpoints.reading import Checkpoint
 from ..modeling_rwkv7 import Rwkv7ForCausalLM
+from .quantization import quantization_options
 
 SLOW_TO_LOAD = 10**9  # bytes
 
@@ -45,7 +46,8 @@ def open_model(args: Namespace) -> tuple[Rwkv7ForCausalLM, PreTrainedTokenizerFa
     checkpoint = open_checkpoint(args)
     is_slow = sum(tensor.nbytes for tensor in checkpoint.tensors.values()) > SLOW_TO_LOAD
     (enable_progress_bar if is_slow else disable_progress_bar)()
-    return checkpoint.model(dtype=choose_dtype(args.dtype, device), device_map=device), checkpoint.tokenizer
+    options = quantization_options(args.quantize, checkpoint, dtype := choose_dtype(args.dtype, device))
+    return checkpoint.model(dtype=dtype, device_map=device, **options), checkpoint.tokenizer
 
 
 def prepare_sampling(args: Namespace) -> dict[str, Any]:

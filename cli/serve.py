@@ -4,8 +4,6 @@ That server reads a folder's config and tokenizer, then asks the class that the 
 `transformers` module, for the model. It gets a folder with no weights, and `ServedModel` for that class.
 """
 
-import atexit
-import gc
 import json
 import os
 import socket
@@ -23,6 +21,7 @@ from transformers.utils.import_utils import is_serve_available
 from ..configuration_rwkv7 import Rwkv7Config
 from ..modeling_rwkv7 import Rwkv7ForCausalLM
 from .models import choose_device, open_checkpoint, open_model, prepare_sampling
+from .quantization import check_quantization
 
 NAME = "rwkv7"  # Clients name the model by the path that the server was given.
 
@@ -46,10 +45,11 @@ model_manager.ModelManager.get_gen_models = lambda self: [{"id": NAME, "object":
 def run(args: Namespace) -> None:
     if not is_serve_available():
         raise ValueError("the server's packages are missing: pip install 'transformers[serving]'")
-    # The server would find a busy port or a missing device only after a long start, and say so in many lines.
+    # The server would find a busy port, or a missing device or package, only after a long start, and in many lines.
     socket.create_server((args.host, args.port), family=socket.AF_INET6 if ":" in args.host else socket.AF_INET).close()
     choose_device(args.device)
     checkpoint = open_checkpoint(args)
+    check_quantization(args.quantize, checkpoint)
     checkpoint.config.architectures = [ServedModel.__name__]
     checkpoint.generation_config.update(allow_custom_entries=True, **prepare_sampling(args))
     paths = {name: Path(path).expanduser() for name in ("model", "state", "tokenizer") if (path := vars(args)[name])}
@@ -63,5 +63,4 @@ def run(args: Namespace) -> None:
         Path(NAME, "arguments.json").write_text(json.dumps(arguments))
         # The server may load the model in a new process, which imports the main module and so must find this one.
         sys.modules["__main__"] = sys.modules[__name__]
-        atexit.register(gc.unfreeze)  # The server freezes every object, and Triton would report its own as leaks.
         Serve(NAME, host=args.host, port=args.port)

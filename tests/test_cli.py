@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import rwkv7
 from rwkv7.checkpoints import writing
 from rwkv7.cli import chat, generate, main, models, score
+from rwkv7.cli.arguments import build_parser
 
 TEXT = "Once upon a time there was a king.\n\nHe said: “你好” 🦜\n"
 
@@ -173,6 +174,28 @@ def test_errors_take_one_line(run, argv, stdin, cause):
     (line,) = run(*argv, stdin=stdin, status=1).splitlines()
     assert line.startswith(f"rwkv7 {argv[0]}: ")
     assert cause in line
+
+
+@pytest.mark.parametrize(("kind", "package"), [("int8", "torchao"), ("fp8", "torchao"), ("nf4", "bitsandbytes")])
+def test_a_model_is_quantised_on_request_and_its_saved_folder_opens(run, tmp_path, kind, package):
+    pytest.importorskip(package)
+
+    def opened(*options):
+        return models.open_model(build_parser().parse_args(["score", "-", "--device", "cpu", *map(str, options)]))
+
+    model, _ = opened("--quantize", kind, "--dtype", "bfloat16")
+    assert type(model.rwkv7.blocks[0].ffn.key.weight).__module__.startswith(package)
+    model.save_pretrained(tmp_path / "small")
+    states = {f"blocks.{layer}.att.time_state": torch.randn(2, 64, 64).bfloat16().float() for layer in range(6)}
+    again, tokenizer = opened("--model", tmp_path / "small", "--state", save(states, tmp_path / "state.pth"))
+    assert torch.equal(again.rwkv7.blocks[5].att.time_state.float(), states["blocks.5.att.time_state"])
+    ids = torch.tensor([tokenizer.encode("Once upon a")])
+    for block in again.rwkv7.blocks:
+        block.att.time_state.data.zero_()
+    assert tokenizer.decode(again.generate(ids, max_new_tokens=1)[0]) == "Once upon a time"
+    with pytest.raises(ValueError, match="quantised already"):
+        opened("--model", tmp_path / "small", "--quantize", kind)
+    assert "is quantised" in run("convert", tmp_path / "small", tmp_path / "out", status=1)
 
 
 def test_convert(run, tmp_path):
