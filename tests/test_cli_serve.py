@@ -11,6 +11,8 @@ import openai
 import pytest
 import torch
 from checkpoint_fixtures import world_checkpoint
+from helpers import ROOT
+from manual import examples
 
 import rwkv7
 from rwkv7.cli import main
@@ -70,6 +72,12 @@ def test_the_model_is_listed(client):
 def test_a_busy_port_is_refused_in_one_line(client, capsys):
     assert main(["serve", "--port", str(client.base_url.port)]) == 1
     assert "already in use" in capsys.readouterr().err
+
+
+def test_the_manuals_client(client, capsys):
+    (code,) = [code for _, code in examples(ROOT / "docs" / "commands.md") if "OpenAI(" in code]
+    exec(code.replace("8000", str(client.base_url.port)).replace("messages=", "max_tokens=4, messages="), {})
+    assert capsys.readouterr().out.strip()
 
 
 def test_concurrent_chats(client, expected):
