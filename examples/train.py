@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, get_cosine_schedule_with_warmup
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast, get_cosine_schedule_with_warmup
 
 import rwkv7
 
@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def encode(tokenizer, files: list[Path]) -> torch.Tensor:
+def encode(tokenizer: PreTrainedTokenizerFast, files: list[Path]) -> torch.Tensor:
     documents = tokenizer([file.read_text(encoding="utf-8-sig") for file in files], add_special_tokens=False)
     return torch.tensor([token for ids in documents.input_ids for token in [0, *ids]], device=DEVICE)
 
