@@ -490,7 +490,7 @@ def new_processes(setup: Setup) -> Iterator[Case]:
         lambda _: torch.equal(*(load_file(max(x.glob("*.safetensors"))).popitem()[1] for x in (copy, setup.folder))),
     )
     for name, code in (
-        ("transformers' own base class", "from transformers import PreTrainedModel as x"),
+        ("transformers' Llama, to compare", "from transformers import LlamaForCausalLM as x"),
         ("rwkv7.load", "from rwkv7 import load as x"),
     ):
         yield Case("import", name, output(sys.executable, "-c", f"{code}; print(x.__name__)"), has(code.split()[3]))
