@@ -19,7 +19,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def _take_turn(stream: torch.cuda.Stream) -> None:
+def take_turn(stream: torch.cuda.Stream) -> None:
     """Orders `stream` after the device's last user of graphs, because they all share one cuBLAS workspace."""
     latest = _latest_stream.get(stream.device, stream)
     if latest != stream:
@@ -35,7 +35,7 @@ class Graph:
 
     def __call__(self) -> None:
         with GRAPH_LOCK:
-            _take_turn(torch.cuda.current_stream(self.device))
+            take_turn(torch.cuda.current_stream(self.device))
             self.graph.replay()
 
 
@@ -48,9 +48,9 @@ def capture(work: Callable[[], object], device: torch.device, sharing: Any = Non
         return work
     replay, stream = Graph(device), _capture_stream(device)
     with GRAPH_LOCK, torch.cuda.device(device):
-        _take_turn(torch.cuda.current_stream())
+        take_turn(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            _take_turn(stream)
+            take_turn(stream)
             work()
             collecting = gc.isenabled()
             gc.disable()  # Freeing an old graph would abort this capture.
@@ -61,7 +61,7 @@ def capture(work: Callable[[], object], device: torch.device, sharing: Any = Non
                 if collecting:
                     gc.enable()
                 replay.graph.capture_end()
-        _take_turn(torch.cuda.current_stream())
+        take_turn(torch.cuda.current_stream())
     return replay
 
 

@@ -76,14 +76,15 @@ def plan(config: Any, tokens: int, single: bool, coded: bool, dtype: torch.dtype
     return Plan(*(launch and launch._replace(overlap=card.overlaps) for launch in launches))  # type: ignore[arg-type]
 
 
-def prompt_plan(width: int, tokens: int, dtype: torch.dtype, device: torch.device) -> Plan | None:
+def prompt_plan(width: int, tokens: int, dtype: torch.dtype, device: torch.device, coded: bool = False) -> Plan | None:
     """A prompt's time mix. One tiling serves short ones and one the rest, so a new length rarely compiles."""
     card, unused = Card.of(device), Launch(0)
     if not card.multiplies(dtype):
         return None
     if tokens > SHORT_PROMPT:
-        return Plan(unused, unused, None, Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3))
-    launches = _time_mix(width, SHORT_PROMPT, card)
+        rkv = _matmul(CODED_TOKENS, coded, card, 3 * width) if coded and tokens <= CODED_TOKENS else None
+        return Plan(unused, unused, rkv, Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3))
+    launches = _time_mix(width, SHORT_PROMPT, coded, card)
     return Plan(unused, unused, *(launch._replace(overlap=card.overlaps) for launch in launches))
 
 
@@ -92,7 +93,7 @@ def quantized_product(tokens: int, shape: torch.Size, dtype: torch.dtype, device
     card = Card.of(device)
     if not card.multiplies(dtype) or tokens > CODED_TOKENS:
         return None
-    return _matmul(next(n for n in (16, SHORT_PROMPT, CODED_TOKENS) if tokens <= n), card, shape[0], shape[1])
+    return _matmul(16 if tokens <= 16 else _power_of_two(tokens, SHORT_PROMPT, CODED_TOKENS), True, card, *shape)
 
 
 def _power_of_two(at_least: float, low: int, high: int) -> int:
@@ -124,16 +125,23 @@ def _one_token(config: Any, coded: bool, mix: Launch, card: Card) -> Plan:
     return Plan(mix, wkv, rkv, gemv(*ranks), None, output, key, Launch(wkv.warps, 16))
 
 
-def _matmul(tokens: int, card: Card, outputs: float, split: int = 0) -> Launch:
+def _matmul(tokens: int, coded: bool, card: Card, outputs: float, split: int = 0) -> Launch:
     """About one program a processor, as deeply pipelined as fits. `split` is a sum's length, if it may be cut."""
     block_m, block_n = _power_of_two(tokens, 16, 128), 64
 
     def programs() -> float:
         return outputs / block_n * -(-tokens // block_m)
 
+    def most_parts() -> int:
+        return max(int(min(card.processors / programs(), split / 384, 4)), 1)
+
+    # Decoding a tile of weights holds up the tensor cores, so it should serve as many tokens as fit.
+    if coded and tokens > 128 and outputs >= 4096 and card.shared_memory >= 160 << 10:
+        block_m, block_n = 256, 128
+        return Launch(8, block_n, 64, block_m, parts=most_parts(), stages=4)
     if programs() > card.processors and block_m == 128:
         block_n = 128
-    parts = max(int(min(card.processors / programs(), split / 384, 4)), 1)
+    parts = most_parts()
     while programs() * parts <= card.processors / 2 and block_m > 16:
         block_m //= 2
     memory = card.shared_memory * (0.85 if programs() * parts <= card.processors else 0.47)
@@ -142,18 +150,19 @@ def _matmul(tokens: int, card: Card, outputs: float, split: int = 0) -> Launch:
     return Launch(8 if block_n == 128 else 4, block_n, inputs, block_m, parts=parts, stages=stages)
 
 
-def _time_mix(width: int, tokens: int, card: Card) -> tuple[Launch, Launch, Launch]:
+def _time_mix(width: int, tokens: int, coded: bool, card: Card) -> tuple[Launch, Launch, Launch]:
     """`rkv`, `low_rank_in` and `low_rank_out`."""
     if tokens <= 64:
         low_rank_out = Launch(4, 64, 64, 16 if tokens * width <= 2**16 else 32, stages=3)
     else:
         low_rank_out = Launch(8, 128, 32, 128, stages=3) if tokens * width > 2**18 else Launch(4, 64, 64, 64, stages=3)
-    return _matmul(tokens, card, 3.25 * width), _matmul(tokens, card, width / 4), low_rank_out
+    return _matmul(tokens, coded, card, 3.25 * width), _matmul(tokens, False, card, width / 4), low_rank_out
 
 
 def _several_tokens(config: Any, tokens: int, coded: bool, mix: Launch, card: Card) -> Plan:
-    width, units, matmul = config.hidden_size, config.intermediate_size, functools.partial(_matmul, tokens, card)
-    launches = Plan(mix, Launch(2), *_time_mix(width, tokens, card))
+    width, units = config.hidden_size, config.intermediate_size
+    matmul = functools.partial(_matmul, tokens, coded, card)
+    launches = Plan(mix, Launch(2), *_time_mix(width, tokens, coded, card))
     # Products that are bound by arithmetic are better left to cuBLAS.
     if tokens > (CODED_TOKENS if coded else 128) and tokens * width > 2**19:
         return launches._replace(rkv=None)

@@ -167,3 +167,22 @@ def test_a_model_on_a_gpu_that_is_not_the_current_one():
     first, second = random_model("cuda:0"), random_model("cuda:1")
     ids = random_ids(first, 2, 9)
     assert torch.equal(generate(second, ids.to(1)).to(0), generate(first, ids))
+
+
+@pytest.mark.parametrize("batch", [3, 37])
+def test_a_ragged_batch_replays_a_larger_graph_whatever_that_last_held(batch, monkeypatch):
+    model = random_model("cuda", **WIDE)
+    ids = random_ids(model, batch, 24)
+    mask = torch.arange(24, device="cuda") >= torch.randint(24, (batch, 1), device="cuda")
+
+    def twice():
+        _, cache = read(model, ids, attention_mask=mask)
+        return read(model, ids, cache, attention_mask=mask)
+
+    with torch.no_grad():
+        model(inputs_embeds=torch.full((decoder_rwkv7.bucket(batch), 32, 1024), torch.nan, device="cuda"))
+    logits, cache = twice()
+    assert {key[0] for key, *_ in decoder_of(model).prompts.shelf.idle} == {decoder_rwkv7.bucket(batch)}
+    monkeypatch.setattr(decoder_of(model).prompts, "max_tokens", 0)
+    expected, final = twice()
+    assert max(error(logits, expected), state_error(cache, final)) < 2e-5

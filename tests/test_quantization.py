@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import decoder_of, error, random_ids, random_model, read, state_error
+from helpers import ROOT, decoder_of, error, random_ids, random_model, read, state_error
 from transformers import AutoModelForCausalLM, TorchAoConfig
 
 import rwkv7
@@ -150,3 +150,14 @@ def test_lora_trains_over_int8_and_decodes(device, tmp_path):
         results.append((gradients, read(adapted.eval(), ids[:, :1], read(adapted, ids)[1])[0]))
     assert max(map(error, *results)) < 1e-4
     assert decoder_of(model).steps.idle
+
+
+@each_format
+def test_the_bundled_model_loses_under_one_percent(device, kind):
+    def loss(**options):
+        model, tokenizer = rwkv7.load(ROOT, dtype="float32", device_map=device, **options)
+        ids = tokenizer((ROOT / "LICENSE").read_text()[:3000], return_tensors="pt").input_ids.to(device)
+        with torch.no_grad():
+            return model(ids, labels=ids).loss.item()
+
+    assert 0 < abs(loss(quantization_config=TorchAoConfig(config(kind))) / loss() - 1) < 0.01
