@@ -4,11 +4,14 @@
 Both work in FP32 and are differentiable.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 CHUNK = 32
+MILD_DECAY = -1.0  # Above this `w_log`, as the model's always is, a chunk's decay is safe to divide by.
 
 
 def wkv(
@@ -34,18 +37,21 @@ def wkv(
         state = inputs[0].new_zeros(batch if cu_seqlens is None else len(cu_seqlens) - 1, heads, size, size)
     if cu_seqlens is not None:
         y, state = packed(inputs, state, cu_seqlens)
-    else:
-        assert state is not None
-        y, state = step(inputs, state) if length == 1 else chunked(inputs, state)
+        return y.to(v.dtype), state
+    assert state is not None
+    if length == 1:
+        y, state = step([x.transpose(1, 2) for x in inputs], state)
+        return y.transpose(1, 2).to(v.dtype), state
+    y, state = chunked(inputs, state)
     return y.to(v.dtype), state
 
 
-def step(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
-    """One token: `S = S diag(w) + (S a) b^T + v k^T`, then `y = S r`."""
-    r, w_log, k, v, a, b = (x.transpose(1, 2) for x in inputs)  # row vectors, [B, H, 1, N]
-    u = a @ state.mT
-    state = (state * w_log.exp()).addcmul_(u.mT, b).addcmul_(v.mT, k)
-    return (r @ state.mT).transpose(1, 2), state
+def step(inputs: Sequence[Tensor], state: Tensor, in_place: bool = False) -> tuple[Tensor, Tensor]:
+    """One token, as row vectors `[..., 1, N]`: `S = S diag(w) + (S a) b^T + v k^T`, then `y = S r`."""
+    r, w_log, k, v, a, b = inputs
+    u, w = a @ state.mT, w_log.exp()
+    state = (state.mul_(w) if in_place else state * w).addcmul_(u.mT, b).addcmul_(v.mT, k)
+    return r @ state.mT, state
 
 
 def chunked(inputs: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,20 +105,53 @@ def _split(x: Tensor) -> Tensor:
 def _solve_chunks(inputs: list[Tensor]) -> list[tuple[Tensor, ...]]:
     """For every chunk, all that does not involve the state: the arguments of `_advance`."""
     r, w_log, k, v, a, b = inputs
-    decay, readers, writers, scores = _score(r, w_log.exp(), k, a, b)
+    decay, readers, writers, scores = _score(r, w_log, k, a, b)
     identity = torch.eye(CHUNK, dtype=r.dtype, device=r.device)
     inverse = torch.linalg.solve_triangular(identity - scores[..., 0::2, 0::2], identity, upper=False)
     parts = decay, readers, writers, inverse, scores[..., 0::2, 1::2] @ v, scores[..., 1::2, :], v
     return list(zip(*(x.unbind() for x in parts), strict=True))
 
 
-def _score(r: Tensor, w: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _score(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     """How much each reader (a, r) of a chunk sees of each writer (b, k) before it, through the decay between them.
 
-    Spans of one token are joined in pairs until they fill the chunk. A span holds its whole decay, its readers
-    decayed from its start and its writers decayed to its end. Decays are only ever multiplied, so none overflows.
-    Rows alternate: a, r, a, r for readers and b, k, b, k for writers.
+    Returns the chunk's whole decay, its readers decayed from its start, its writers decayed to its end, and those
+    scores. Rows alternate: a, r, a, r for readers and b, k, b, k for writers.
     """
+    if not _can_branch_on(w_log):
+        return _score_by_joining(r, w_log, k, a, b)
+    if w_log.amin() >= MILD_DECAY:
+        return _score_by_dividing(r, w_log, k, a, b)
+    # Each chunk of each head goes by its own decay, so that its result does not depend on its neighbours.
+    strong = w_log.amin((-2, -1)) < MILD_DECAY
+    divided = _score_by_dividing(r, w_log.clamp(min=MILD_DECAY), k, a, b)
+    joined = _score_by_joining(*(x[strong] for x in (r, w_log, k, a, b)))
+    return tuple(x.index_put((strong,), y) for x, y in zip(divided, joined, strict=True))
+
+
+def _can_branch_on(x: Tensor) -> bool:
+    """Whether `x` has values that can be read without waiting for a device, and nothing traces or maps the call."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    return type(x) is Tensor and x.is_cpu and x.numel() > 0 and not torch.overrides.has_torch_function_unary(x)
+
+
+def _score_by_dividing(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    """The decay between two tokens is the ratio of their decays since the chunk's start. It must be mild."""
+    rows = torch.arange(2 * CHUNK, device=r.device)[:, None]
+    seen = (rows + 1) // 2 > rows.T // 2  # a sees the tokens before its own, and r its own too
+    fades = (seen[:, 0::2].to(r.dtype) @ w_log).exp()
+    decay, readers = fades[..., -1:, :], torch.stack((a, r), dim=-2).flatten(-3, -2) * fades
+    writers = (torch.stack((b, k), dim=-2) / fades[..., 1::2, None, :]).flatten(-3, -2)
+    return decay, readers, writers * decay, (readers @ writers.mT).mul_(seen.to(r.dtype))
+
+
+def _score_by_joining(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    """Spans of one token are joined in pairs until they fill the chunk.
+
+    This is several times the work, but decays are only ever multiplied, so none overflows.
+    """
+    w = w_log.exp()
     decay, readers, writers = w.unsqueeze(-2), torch.stack((a, r * w), dim=-2), torch.stack((b, k), dim=-2)
     scores = F.pad((r.unsqueeze(-2) * writers).sum(-1).unsqueeze(-2), (0, 0, 1, 0))  # r alone sees its own token
     while decay.shape[-3] > 1:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 MAX_DECAY_RATE = math.exp(-0.5)
+SHORTEST_KEY = 1e-12
 FP16_SAFE_ROOT = 32.0  # Squares stay 64 times under fp16's maximum, which leaves room for the sum that follows.
 
 
@@ -64,29 +65,39 @@ def wkv_inputs(
     k_k: Tensor,
     k_a: Tensor,
     head_dim: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Turns projections `[B, T, C]` into the operator's `w_log, k, v, a, b`, each `[B, T, H, N]`.
 
     `gates` and `biases` are those of the decay, the learning rate and the value mix. `w_log` stays FP32.
     """
-    decay, rate, blend = (torch.sigmoid(gate.float() + bias) for gate, bias in zip(gates, biases, strict=True))
-    dtype, heads = k.dtype, (*k.shape[:2], -1, head_dim)
-    k, v = k.float(), v.float()
-    unit_key = F.normalize((k * k_k).view(heads), dim=-1)
-    return (
-        (-MAX_DECAY_RATE * decay).view(heads),
-        (k * (1 + (rate - 1) * k_a)).view(heads).to(dtype),
-        (v + (v_first - v) * blend).view(heads).to(dtype),
-        (-unit_key).to(dtype),
-        (unit_key * rate.view(heads)).to(dtype),
-    )
+
+    def heads(x: Tensor) -> Tensor:
+        return x.float().unflatten(-1, (-1, head_dim))
+
+    gates = [heads(gate.float() + bias).sigmoid() for gate, bias in zip(gates, biases, strict=True)]
+    w_log, *others = head_inputs(heads(k), heads(v), heads(v_first), gates, heads(k_k), heads(k_a))
+    return w_log, *(x.to(k.dtype) for x in others)
+
+
+def head_inputs(
+    k: Tensor, v: Tensor, v_first: Tensor, gates: Sequence[Tensor], k_k: Tensor, k_a: Tensor
+) -> tuple[Tensor, ...]:
+    """The arithmetic of `wkv_inputs`: all in FP32, a head along the last axis, and `gates` after their sigmoids."""
+    decay, rate, blend = gates
+    key = k * k_k
+    unit_key = key / torch.linalg.vector_norm(key, 2, -1, True).clamp_min(SHORTEST_KEY)
+    return decay * -MAX_DECAY_RATE, k.lerp(k * rate, k_a), v.lerp(v_first, blend), unit_key.neg(), unit_key * rate
 
 
 def wkv_output(y: Tensor, r: Tensor, k: Tensor, v: Tensor, gate: Tensor, norm: nn.Module, r_k: Tensor) -> Tensor:
     """Normalises each head of `y`, adds the token's own bonus and applies the gate: `[B, T, H, N]` to `[B, T, C]`."""
-    bonus = (r.float() * k * r_k).sum(-1, keepdim=True) * v
-    normed = norm(y.reshape(-1, gate.shape[-1]))
-    return ((normed.view(gate.shape) + bonus.flatten(2)) * gate).to(gate.dtype)
+    normed = norm(y.reshape(-1, gate.shape[-1])).view(y.shape)
+    return head_output(normed, r.float(), k, v, gate.reshape(y.shape), r_k).flatten(2).to(gate.dtype)
+
+
+def head_output(normed: Tensor, r: Tensor, k: Tensor, v: Tensor, gate: Tensor, r_k: Tensor) -> Tensor:
+    """The arithmetic of `wkv_output` after its norm, with a head along the last axis."""
+    return normed.addcmul((r * k * r_k).sum(-1, True), v) * gate
 
 
 def squared_relu(x: Tensor) -> tuple[Tensor, Tensor | None]:
