@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from .inputs_rwkv7 import Tokens
 
 FORMAT, FORMAT_VERSION = "rwkv7-cache", "1"
 ROLLBACK_WINDOW = 64  # While recording, the state is copied about this often, which bounds what a rollback replays.
+_TRAITS = attrgetter("device", "dtype", "requires_grad")
 
 
 class LayerState(NamedTuple):
@@ -69,6 +71,15 @@ class Rwkv7Cache(Cache):
             raise ValueError(
                 f"The cache holds {self.batch_size} rows and the input {batch}: index or expand() the cache"
             )
+
+    def make_writable(self, device: torch.device) -> None:
+        """Readies the tensors for a step on `device` that updates them in place."""
+        tensors = self.tensors()
+        if set(map(_TRAITS, tensors)) == {(device, torch.float32, False)} and all(map(Tensor.is_contiguous, tensors)):
+            return
+        if any(x.device != device for x in tensors):
+            raise ValueError(f"The cache is not on the model's device: pass cache.to({str(device)!r})")
+        self._become(self._map(lambda x: x.detach().float().clone(memory_format=torch.contiguous_format)))
 
     def advance(self, tokens: Tokens) -> None:
         """Notes that the states have now read `tokens`."""

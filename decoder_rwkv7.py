@@ -1,7 +1,6 @@
 """Runs the fused step under CUDA graphs, for as long as the model stays as it was when they were captured."""
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 MAX_STEP_TOKENS = 16  # Longer calls go through the chunked kernels.
 MAX_STEP_ROWS = 1024  # ...and so do multi-token calls with more tokens than this in all.
 MAX_GRAPHS = 16
-_TRAITS = attrgetter("device", "dtype", "requires_grad")
 PROJECTIONS = ("receptance", "key", "value", "output")
 
 
@@ -35,7 +33,7 @@ def decoder_for(model: Any, wanted: bool = True) -> "Decoder | None":
     if not wanted or device.type == "meta" or not use_triton(model.config.backend, device):
         return None
     with GRAPH_LOCK:
-        if model._fused is None or not model._fused.snapshot.holds(model):
+        if type(model._fused) is not Decoder or not model._fused.snapshot.holds(model):
             release_decoder(model)
             model._fused = Decoder(model)
         decoder = model._fused
@@ -56,10 +54,10 @@ def release_decoder(model: Any) -> None:
         # The decoder goes first, since it would keep each weight's old memory until the last had moved.
         weights, model._fused = getattr(model._fused, "column_major", []), None
         for weight in weights:
-            _restride(weight, torch.Tensor.contiguous)
+            restride(weight, torch.Tensor.contiguous)
 
 
-def _restride(weight: Tensor, layout: Callable[[Tensor], Tensor]) -> None:
+def restride(weight: Tensor, layout: Callable[[Tensor], Tensor]) -> None:
     """Changes how a weight lies in memory. Its shape and values stay, and no second copy is kept."""
     with torch.inference_mode(weight.is_inference()):
         old = weight.data
@@ -79,7 +77,7 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         self.device = model.ln_out.weight.device
         self.steps, self.prompts = Shelf(MAX_GRAPHS, self.device), PromptGraphs(model.config, self.device)
-        self.column_major = make_column_major(model) if _is_fusable(model) else []
+        self.column_major = make_column_major(model) if is_fusable(model) else []
         self.usable, self.compiled = bool(self.column_major), False
         if self.usable:
             self.table = embedding_table(model.emb).detach()
@@ -98,13 +96,7 @@ class Decoder:
 
     def addresses(self, cache: Rwkv7Cache) -> list[int]:
         """Where the kernels find the cache, which they update in place."""
-        tensors = cache.tensors()
-        if set(map(_TRAITS, tensors)) != {(self.device, torch.float32, False)} or not all(
-            map(Tensor.is_contiguous, tensors)
-        ):
-            if any(x.device != self.device for x in tensors):
-                raise ValueError(f"The cache is not on the model's device: pass cache.to({str(self.device)!r})")
-            cache._become(cache._map(lambda x: x.detach().float().clone(memory_format=torch.contiguous_format)))
+        cache.make_writable(self.device)
         return list(map(Tensor.data_ptr, cache.tensors()))
 
     def can_step(self, tokens: Tokens, cache: Rwkv7Cache) -> bool:
@@ -129,7 +121,7 @@ class Decoder:
             return step.output[: tokens.batch, : tokens.width].clone()
 
 
-def _is_fusable(model: Any) -> bool:
+def is_fusable(model: Any) -> bool:
     """Whether every module is ours and on one device, apart from projections that can be called inside a graph."""
     like = model.ln_out.weight
     modules = [model]
@@ -167,5 +159,5 @@ def make_column_major(model: Any) -> list[Tensor]:
     if any(w.is_cuda and w.untyped_storage().nbytes() > w.nbytes for w in weights):
         return []
     for weight in weights:
-        _restride(weight, lambda w: w.t().contiguous().t())
+        restride(weight, lambda w: w.t().contiguous().t())
     return weights

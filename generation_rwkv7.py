@@ -12,11 +12,13 @@ from transformers.generation import GenerateDecoderOnlyOutput, StopStringCriteri
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .cache_rwkv7 import Rwkv7Cache
+from .cpu_decoder_rwkv7 import cpu_decoder_under
 from .decoder_rwkv7 import decoder_under, release_decoder
 from .device_loop_rwkv7 import Call, compile_side_by_side, decode_on_device
 from .fingerprint_rwkv7 import UNKNOWN, unread
 from .graphs_rwkv7 import GRAPH_LOCK
 from .inputs_rwkv7 import EMPTY_PROMPT, read_tokens
+from .linear_rwkv7 import linear
 from .processors_rwkv7 import PENALTY_DEFAULTS, Rwkv7Penalties, Stops, TurnEnd
 
 # transformers 5.24 renamed the argument. Users may give either name on any version.
@@ -185,6 +187,7 @@ class Rwkv7GenerationMixin(GenerationMixin):
             )
 
         compile_side_by_side(self, len(input_ids))
+        cpu_decoder_under(self)  # Weights move before the prompt, so that the first call rounds as later ones do.
         logits = self._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
         cache_is_kept = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
         records: dict[str, list[Tensor]] = {
@@ -228,7 +231,7 @@ class Rwkv7GenerationMixin(GenerationMixin):
             ids = torch.cat([ids, tokens], dim=1)
             stopped = stops.others and stops.others(ids, tuple(records["scores"]) if "scores" in records else None)
             # The decoder is checked before the wait, while the card is still busy.
-            decoder = decoder_under(self) if cache.tape is None else None
+            decoder = (decoder_under(self) or cpu_decoder_under(self)) if cache.tape is None else None
 
             chosen = tokens.cpu()
             live = live & (chosen != stops.eos).all(1)
@@ -242,9 +245,8 @@ class Rwkv7GenerationMixin(GenerationMixin):
             if decoder is None:
                 logits = self(tokens.to(device), mask, cache=cache, return_dict=True).logits[:, -1]
             else:
-                logits = self.head(
-                    decoder.step(self.base_model, read_tokens(chosen, None, mask, vocab_size), cache)[:, 0]
-                )
+                hidden = decoder.step(self.base_model, read_tokens(chosen, None, mask, vocab_size), cache)
+                logits = linear(self.head, hidden[:, 0], self.config.backend)
 
 
 @functools.lru_cache(8)

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 
 from .inspection_rwkv7 import is_plain_linear
 from .matrix_rwkv7 import Matrix, alike
-from .quantization_rwkv7 import QuantizedProducts, holds_codes
+from .quantization_rwkv7 import holds_codes, quantized_linear
+from .rwkv7_cpu_matmul import product
 from .rwkv7_kernels import use_triton
+from .rwkv7_mixing import expand
+from .rwkv7_reference import is_eager_on_cpu
 from .rwkv7_step_settings import Card, prompt_plan
 
 FP16_ROWS = 32  # From here on, a product that is emulated costs more than converting its weight.
@@ -19,6 +22,11 @@ def _is_inference(x: Tensor) -> bool:
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type))
 
 
+def is_cpu_inference(x: Tensor, backend: str) -> bool:
+    """Whether the CPU's own routines may stand in for the modules. `backend="torch"` keeps to the modules."""
+    return backend == "auto" and is_eager_on_cpu(x) and _is_inference(x)
+
+
 def _is_plain_bf16(module: nn.Module, x: Tensor) -> bool:
     return x.is_cuda and x.dtype == torch.bfloat16 and _is_inference(x) and is_plain_linear(module)
 
@@ -26,11 +34,24 @@ def _is_plain_bf16(module: nn.Module, x: Tensor) -> bool:
 def linear(module: Any, x: Tensor, backend: str) -> Tensor:
     """`module(x)`."""
     if holds_codes(module):
-        with QuantizedProducts(backend):
-            return module(x)
+        return quantized_linear(module, x, backend)
     if _is_plain_bf16(module, x) and not Card.of(x.device).has_bf16 and x.numel() >= FP16_ROWS * x.shape[-1]:
         return _in_fp16(x, module.weight)
+    if is_cpu_inference(x, backend) and is_plain_linear(module) and module.weight.dtype == x.dtype:
+        return _on_cpu(x, module.weight.t())
     return module(x)
+
+
+def low_rank(x: Tensor, weight: Tensor, backend: str, expanding: bool = False) -> Tensor:
+    """`x @ weight`: the first half of a low-rank gate, or the second."""
+    if is_cpu_inference(x, backend) and is_eager_on_cpu(weight) and weight.dtype == x.dtype:
+        return _on_cpu(x, weight)
+    return expand(x, weight, backend) if expanding else x @ weight
+
+
+def _on_cpu(x: Tensor, matrix: Tensor) -> Tensor:
+    rows = x.flatten(0, -2)
+    return product(matrix.detach(), len(rows))(rows).view(*x.shape[:-1], matrix.shape[1])
 
 
 def _in_fp16(x: Tensor, weight: Tensor) -> Tensor:

@@ -19,14 +19,15 @@ from transformers.utils import can_return_tuple
 
 from .cache_rwkv7 import ROLLBACK_WINDOW, LayerState, Rwkv7Cache
 from .configuration_rwkv7 import Rwkv7Config
+from .cpu_decoder_rwkv7 import CpuDecoder, cpu_decoder_for, cpu_piece
 from .decoder_rwkv7 import Decoder, decoder_for, release_decoder
 from .generation_rwkv7 import CACHE_NAME, Rwkv7GenerationMixin
 from .initialization_rwkv7 import channel_mix_values, orthogonal, time_mix_values
 from .inputs_rwkv7 import Packing, Tokens, is_tracing, read_tokens
-from .linear_rwkv7 import add_linear, fused_projections, linear
+from .linear_rwkv7 import add_linear, fused_projections, linear, low_rank
 from .loss_rwkv7 import causal_lm_loss
 from .rwkv7_kernels import rwkv7
-from .rwkv7_mixing import expand, fuses, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
+from .rwkv7_mixing import fuses, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
 
 PIECE_TOKENS = 8192  # Without gradients, longer input is read in pieces, so memory does not grow with its length.
 
@@ -63,7 +64,9 @@ class Rwkv7GroupNorm(nn.GroupNorm):
         self.initial_gain = ((layer + 1) / config.num_hidden_layers) ** 0.7
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.group_norm(x.float(), self.num_groups, self.weight.float(), self.bias.float(), self.eps)
+        heads = x.float().unflatten(-1, (self.num_groups, -1))  # On a CPU, `F.group_norm` is several times slower.
+        normed = F.layer_norm(heads, heads.shape[-1:], eps=self.eps).flatten(-2)
+        return torch.addcmul(self.bias.float(), normed, self.weight.float())
 
 
 class Rwkv7TimeMix(nn.Module):
@@ -74,15 +77,15 @@ class Rwkv7TimeMix(nn.Module):
         self.config, self.layer = config, layer
         width, heads, size = config.hidden_size, config.num_heads, config.head_dim
 
-        def low_rank(rank: int) -> tuple[nn.Parameter, nn.Parameter]:
+        def factors(rank: int) -> tuple[nn.Parameter, nn.Parameter]:
             return _parameter(width, rank), _parameter(rank, width)
 
         self.x_r, self.x_w, self.x_k, self.x_v, self.x_a, self.x_g = (_parameter(1, 1, width) for _ in range(6))
         self.w0, self.a0, self.v0, self.k_k, self.k_a = (_parameter(1, 1, width) for _ in range(5))
-        self.w1, self.w2 = low_rank(config.decay_low_rank_dim)
-        self.a1, self.a2 = low_rank(config.a_low_rank_dim)
-        self.v1, self.v2 = low_rank(config.v_low_rank_dim)
-        self.g1, self.g2 = low_rank(config.gate_low_rank_dim)
+        self.w1, self.w2 = factors(config.decay_low_rank_dim)
+        self.a1, self.a2 = factors(config.a_low_rank_dim)
+        self.v1, self.v2 = factors(config.v_low_rank_dim)
+        self.g1, self.g2 = factors(config.gate_low_rank_dim)
         self.r_k = _parameter(heads, size)
         self.time_state = _parameter(heads, size, size) if config.tuned_state else None
         self.receptance = _linear(width, width, gain=1)
@@ -112,12 +115,11 @@ class Rwkv7TimeMix(nn.Module):
         if fused := fused_projections(self, blends):
             return fused
         backend, (xv, xw, xa, xg) = self.config.backend, blends[2:]
+        w, a, v, g = (low_rank(x, weight, backend) for x, weight in zip((xw, xa, xv, xg), self.reductions, strict=True))
+        reduced = zip((torch.tanh(w), a, v, torch.sigmoid(g)), self.expansions, strict=True)
         return (
             *(linear(module, x, backend) for module, x in zip(self.projections, blends[:3], strict=True)),
-            expand(torch.tanh(xw @ self.w1), self.w2, backend),
-            expand(xa @ self.a1, self.a2, backend),
-            expand(xv @ self.v1, self.v2, backend),
-            expand(torch.sigmoid(xg @ self.g1), self.g2, backend),
+            *(low_rank(x, weight, backend, expanding=True) for x, weight in reduced),
         )
 
     def forward(
@@ -261,7 +263,7 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
         self.emb = nn.Embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Rwkv7Block(config, layer) for layer in range(config.num_hidden_layers))
         self.ln_out = Rwkv7LayerNorm(config)
-        self._fused: Decoder | None = None
+        self._fused: Decoder | CpuDecoder | None = None
         self.post_init()
 
     # Decoding re-strides some weights in place. Whatever trains, saves, copies or moves them finds them as they were.
@@ -337,7 +339,8 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
     ) -> Tensor:
         if torch.is_grad_enabled() or tokens.starts is not None or is_tracing():
             return self._read(tokens, cache, decoder, last_columns)
-        cuts = {*range(0, tokens.width, max(PIECE_TOKENS // tokens.batch // 64, 1) * 64), tokens.width}
+        piece = min(PIECE_TOKENS, cpu_piece(self.config.hidden_size)) if self.ln_out.weight.is_cpu else PIECE_TOKENS
+        cuts = {*range(0, tokens.width, max(piece // tokens.batch // 64, 1) * 64), tokens.width}
         if cache is not None and cache.tape is not None and tokens.width >= 2 * ROLLBACK_WINDOW:
             cuts.add(tokens.width - ROLLBACK_WINDOW)
         if len(cuts) == 2:
@@ -365,6 +368,9 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
             cache.tape.mark(cache, lambda tokens, cache: self._read(tokens, cache, decoder_for(self), 1))
         if cache is not None and decoder is not None and decoder.can_step(tokens, cache):
             return decoder.step(self, tokens, cache)[:, -last_columns:]
+        is_step = tokens.ids is not None and tokens.width == 1 and layers is None and bool(cache)
+        if (on_cpu := cpu_decoder_for(self, wanted=is_step)) and cache is not None:
+            return on_cpu.step(self, tokens, cache)
 
         packing, dtype = Packing(tokens, tokens.values.device), self.ln_out.weight.dtype
         hidden = packing.pack(tokens.values)

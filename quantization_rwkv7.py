@@ -12,8 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .inspection_rwkv7 import matrix_of
 from .matrix_rwkv7 import Matrix, quantized
+from .rwkv7_cpu_matmul import scaled_product
 from .rwkv7_kernels import use_triton
+from .rwkv7_reference import is_eager_on_cpu
+from .rwkv7_reference_mixing import matmul_dtype
 from .rwkv7_step_settings import quantized_product
 
 
@@ -22,43 +26,61 @@ def holds_codes(module: nn.Module) -> bool:
     return not torch.compiler.is_compiling() and quantized(getattr(module, "weight", None)) is not None
 
 
+def quantized_linear(module: nn.Module, x: Tensor, backend: str) -> Tensor:
+    """`module(x)`, for a module that `holds_codes`."""
+    if matrix := matrix_of(module):
+        return _linear(x, matrix, backend)
+    with QuantizedProducts(backend):
+        return module(x)
+
+
 class QuantizedProducts(TorchFunctionMode):
     def __init__(self, backend: str) -> None:
         super().__init__()
         self.backend = backend
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.linear or len(args) != 3 or args[2] is not None or not (matrix := quantized(args[1])):
-            return func(*args, **kwargs or {})
-        x, device = args[0], args[0].device
-        if torch.is_autocast_enabled(device.type):
-            x = x.to(torch.get_autocast_dtype(device.type))
-        with torch.cuda.device_of(x):
-            return _Product.apply(x, matrix, use_triton(self.backend, device))
+        if func is F.linear and len(args) == 3 and args[2] is None and (matrix := quantized(args[1])):
+            return _linear(args[0], matrix, self.backend)
+        return func(*args, **kwargs or {})
 
 
-def _dequantize(matrix: Matrix, dtype: torch.dtype, triton: bool) -> Tensor:
+def _linear(x: Tensor, matrix: Matrix, backend: str) -> Tensor:
+    x, product = x.to(matmul_dtype(x)), _Product.apply if torch.is_grad_enabled() else _multiply
+    with torch.cuda.device_of(x):
+        return product(x, matrix, use_triton(backend, x.device))
+
+
+def _multiply(x: Tensor, matrix: Matrix, triton: bool) -> Tensor:
+    """A few rows read the codes directly. For many, one matrix at a time is widened."""
+    rows = x.flatten(0, -2)
+    if not triton and is_eager_on_cpu(x):
+        assert matrix.scale is not None
+        multiply = scaled_product(matrix.values.t(), matrix.scale.t(), len(rows), x.dtype)
+        return multiply(rows).view(*x.shape[:-1], len(matrix.values))
+    if not (triton and (launch := quantized_product(len(rows), matrix.values.shape, x.dtype, x.device))):
+        return F.linear(x, _widen(matrix, x.dtype, triton))
+    from .rwkv7_triton_matmul import LINEAR, project
+
+    (y,) = project([(rows.contiguous(), matrix, LINEAR)], launch, in_parts=launch.parts > 1)
+    return (y.sum(0).to(x.dtype) if launch.parts > 1 else y).view(*x.shape[:-1], -1)
+
+
+def _widen(matrix: Matrix, dtype: torch.dtype, triton: bool) -> Tensor:
     assert matrix.scale is not None
     if not triton:
-        return (matrix.values.float() * matrix.scale).to(dtype)
+        return matrix.values.float().mul_(matrix.scale).to(dtype)
     from .rwkv7_triton_codes import dequantize
 
     return dequantize(matrix, dtype)
 
 
 class _Product(torch.autograd.Function):
-    """A few rows read the codes directly. For many, one matrix at a time is widened for cuBLAS."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Matrix, triton: bool) -> Tensor:
-        ctx.matrix, ctx.triton, rows = matrix, triton, x.flatten(0, -2)
-        if not (triton and (launch := quantized_product(len(rows), matrix.values.shape, x.dtype, x.device))):
-            return F.linear(x, _dequantize(matrix, x.dtype, triton))
-        from .rwkv7_triton_matmul import LINEAR, project
-
-        (y,) = project([(rows.contiguous(), matrix, LINEAR)], launch, in_parts=launch.parts > 1)
-        return (y.sum(0).to(x.dtype) if launch.parts > 1 else y).view(*x.shape[:-1], -1)
+        ctx.matrix, ctx.triton = matrix, triton
+        return _multiply(x, matrix, triton)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad @ _dequantize(ctx.matrix, grad.dtype, ctx.triton), None, None
+        return grad @ _widen(ctx.matrix, grad.dtype, ctx.triton), None, None

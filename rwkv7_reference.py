@@ -7,7 +7,7 @@ Both work in FP32 and are differentiable.
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 CHUNK = 32
@@ -99,7 +99,7 @@ def _split(x: Tensor) -> Tensor:
     length = x.shape[1]
     if length == 0 or length % CHUNK:
         x = F.pad(x, (0, 0, 0, 0, 0, CHUNK - length % CHUNK))
-    return x.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4)
+    return x.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4).contiguous()
 
 
 def _solve_chunks(inputs: list[Tensor]) -> list[tuple[Tensor, ...]]:
@@ -107,8 +107,8 @@ def _solve_chunks(inputs: list[Tensor]) -> list[tuple[Tensor, ...]]:
     r, w_log, k, v, a, b = inputs
     decay, readers, writers, scores = _score(r, w_log, k, a, b)
     identity = torch.eye(CHUNK, dtype=r.dtype, device=r.device)
-    inverse = torch.linalg.solve_triangular(identity - scores[..., 0::2, 0::2], identity, upper=False)
-    parts = decay, readers, writers, inverse, scores[..., 0::2, 1::2] @ v, scores[..., 1::2, :], v
+    inverse = torch.linalg.solve_triangular(identity - scores[..., :CHUNK, :CHUNK], identity, upper=False)
+    parts = decay, readers, writers, inverse, scores[..., :CHUNK, CHUNK:] @ v, scores[..., CHUNK:, :], v
     return list(zip(*(x.unbind() for x in parts), strict=True))
 
 
@@ -116,40 +116,41 @@ def _score(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[T
     """How much each reader (a, r) of a chunk sees of each writer (b, k) before it, through the decay between them.
 
     Returns the chunk's whole decay, its readers decayed from its start, its writers decayed to its end, and those
-    scores. Rows alternate: a, r, a, r for readers and b, k, b, k for writers.
+    scores. Readers are all the a and then all the r, and writers all the b and then all the k.
     """
-    if not _can_branch_on(w_log):
+    if not is_eager_on_cpu(w_log):
         return _score_by_joining(r, w_log, k, a, b)
-    if w_log.amin() >= MILD_DECAY:
-        return _score_by_dividing(r, w_log, k, a, b)
     # Each chunk of each head goes by its own decay, so that its result does not depend on its neighbours.
     strong = w_log.amin((-2, -1)) < MILD_DECAY
+    if not strong.any():
+        return _score_by_dividing(r, w_log, k, a, b)
     divided = _score_by_dividing(r, w_log.clamp(min=MILD_DECAY), k, a, b)
     joined = _score_by_joining(*(x[strong] for x in (r, w_log, k, a, b)))
     return tuple(x.index_put((strong,), y) for x, y in zip(divided, joined, strict=True))
 
 
-def _can_branch_on(x: Tensor) -> bool:
-    """Whether `x` has values that can be read without waiting for a device, and nothing traces or maps the call."""
+def is_eager_on_cpu(x: Tensor) -> bool:
+    """Whether `x` has values that can be read without waiting for a device, and nothing records or maps the call."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
-    return type(x) is Tensor and x.is_cpu and x.numel() > 0 and not torch.overrides.has_torch_function_unary(x)
+    return x.is_cpu and type(x) in (Tensor, nn.Parameter) and not torch._C._len_torch_dispatch_stack()
 
 
 def _score_by_dividing(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     """The decay between two tokens is the ratio of their decays since the chunk's start. It must be mild."""
-    rows = torch.arange(2 * CHUNK, device=r.device)[:, None]
-    seen = (rows + 1) // 2 > rows.T // 2  # a sees the tokens before its own, and r its own too
-    fades = (seen[:, 0::2].to(r.dtype) @ w_log).exp()
-    decay, readers = fades[..., -1:, :], torch.stack((a, r), dim=-2).flatten(-3, -2) * fades
-    writers = (torch.stack((b, k), dim=-2) / fades[..., 1::2, None, :]).flatten(-3, -2)
-    return decay, readers, writers * decay, (readers @ writers.mT).mul_(seen.to(r.dtype))
+    earlier = r.new_ones(CHUNK + 1, CHUNK).tril(-1)
+    fades = (earlier @ w_log).exp_()  # before each token, and after the last
+    before, after, decay = fades[..., :-1, :], fades[..., 1:, :], fades[..., -1:, :]
+    readers, writers = torch.cat((a * before, r * after), dim=-2), torch.cat((b / after, k / after), dim=-2)
+    seen = torch.cat((earlier[:-1], earlier[1:])).repeat(1, 2)  # r alone sees its own token
+    return decay, readers, writers * decay, (readers @ writers.mT).mul_(seen)
 
 
 def _score_by_joining(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     """Spans of one token are joined in pairs until they fill the chunk.
 
     This is several times the work, but decays are only ever multiplied, so none overflows.
+    Until the end, rows alternate: a, r, a, r and b, k, b, k.
     """
     w = w_log.exp()
     decay, readers, writers = w.unsqueeze(-2), torch.stack((a, r * w), dim=-2), torch.stack((b, k), dim=-2)
@@ -163,7 +164,13 @@ def _score_by_joining(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor)
         readers = (readers * torch.stack((one, early), dim=-3)).flatten(-3, -2)
         writers = (writers * torch.stack((late, one), dim=-3)).flatten(-3, -2)
         decay = early * late
-    return decay.squeeze(-3), readers.squeeze(-3), writers.squeeze(-3), scores.squeeze(-3)
+    decay, readers, writers, scores = (x.squeeze(-3) for x in (decay, readers, writers, scores))
+    return decay, _unzip(readers), _unzip(writers), _unzip(_unzip(scores.mT).mT)
+
+
+def _unzip(x: Tensor) -> Tensor:
+    """The even rows, then the odd ones."""
+    return torch.cat((x[..., 0::2, :], x[..., 1::2, :]), dim=-2)
 
 
 def _advance(
@@ -178,7 +185,7 @@ def _advance(
 ) -> tuple[Tensor, Tensor]:
     """One chunk's output, [B, CHUNK, H, N], and the state after it. Row t of `u` is the recurrence's `S a`."""
     seen = readers @ state.mT
-    u = inverse @ (seen[..., 0::2, :] + akv)
-    written = torch.stack((u, v), dim=-2).flatten(-3, -2)
-    y = seen[..., 1::2, :] + r_scores @ written
-    return y.transpose(1, 2), torch.addcmul(written.mT @ writers, state, decay)
+    u = inverse @ (seen[..., :CHUNK, :] + akv)
+    written = torch.cat((u, v), dim=-2)
+    y = (r_scores @ written).add_(seen[..., CHUNK:, :])
+    return y.transpose(1, 2), (written.mT @ writers).addcmul_(state, decay)
