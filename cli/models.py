@@ -1,9 +1,12 @@
 """From the shared arguments to a device, a dtype, a loaded model and its generation settings."""
 
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar
 
@@ -12,6 +15,7 @@ from ..modeling_rwkv7 import Rwkv7ForCausalLM
 from .quantization import quantization_options
 
 SLOW_TO_LOAD = 10**9  # bytes
+SMALL = 10**8  # bytes. Below this, a CPU gains little from 16-bit weights.
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -22,11 +26,16 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
-def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str | None, device: torch.device, weights: Iterable[Tensor] = ()) -> torch.dtype:
     if name is not None:
         return getattr(torch, name)
     if device.type == "cpu":
-        return torch.float32
+        # A CPU decodes as fast as it reads the weights, so those stored in 16 bits stay so.
+        sizes = Counter[torch.dtype]()
+        for weight in weights:
+            sizes[weight.dtype] += weight.nbytes
+        halves = [dtype for dtype in (torch.bfloat16, torch.float16) if sizes[dtype] > max(SMALL, sizes[torch.float32])]
+        return halves[0] if halves else torch.float32
     # Before sm80 bfloat16 is emulated, although torch reports it as supported.
     return (
         torch.bfloat16 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
@@ -46,7 +55,8 @@ def open_model(args: Namespace) -> tuple[Rwkv7ForCausalLM, PreTrainedTokenizerFa
     checkpoint = open_checkpoint(args)
     is_slow = sum(tensor.nbytes for tensor in checkpoint.tensors.values()) > SLOW_TO_LOAD
     (enable_progress_bar if is_slow else disable_progress_bar)()
-    options = quantization_options(args.quantize, checkpoint, dtype := choose_dtype(args.dtype, device))
+    dtype = choose_dtype(args.dtype, device, checkpoint.tensors.values())
+    options = quantization_options(args.quantize, checkpoint, dtype)
     return checkpoint.model(dtype=dtype, device_map=device, **options), checkpoint.tokenizer
 
 
