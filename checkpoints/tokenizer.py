@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from ..processors_rwkv7 import PENALTY_DEFAULTS
@@ -39,7 +38,7 @@ def find_tokenizer(
 
 def is_other_world_tokenizer(tokenizer: PreTrainedTokenizerFast) -> bool:
     """Other projects' builds of the World vocabulary take quadratic time or give other ids, so ours replaces them."""
-    ours = isinstance(tokenizer.backend_tokenizer.model, WordLevel)
+    ours = getattr(tokenizer.backend_tokenizer.model, "ignore_merges", False)
     return not ours and len(tokenizer) <= WORLD_SIZE and tokenizer.encode(" Hello", add_special_tokens=False) == [36786]
 
 

@@ -13,6 +13,7 @@ from checkpoint_fixtures import assert_holds, assert_same_bits, logits, original
 from helpers import ROOT, error
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
+from transformers import pipeline
 
 import rwkv7
 
@@ -212,6 +213,12 @@ def test_another_build_of_the_world_tokenizer_is_replaced(world_weights, tmp_pat
     assert tokenizer.encode("Hello ") == [33155, 33]
     assert model.generation_config.eos_token_id == model.config.eos_token_id == 0
     assert model.generation_config.chat_marker == tokenizer.encode("Assistant:")
+
+
+def test_a_pipeline_keeps_the_spaces_before_punctuation(world_weights, tmp_path):
+    model, tokenizer = rwkv7.load(folder_of(tmp_path, world_weights))
+    options = {"sequence_bias": [[tokenizer.encode(" ."), 1e4]], "max_new_tokens": 2, "do_sample": False}
+    assert pipeline("text-generation", model, tokenizer=tokenizer)("from", **options)[0]["generated_text"] == "from . ."
 
 
 def test_a_saved_model_keeps_its_own_tokenizer_and_settings(world_weights, tmp_path):

@@ -82,7 +82,8 @@ def alternatives(branches: list[tuple[str, str]]) -> list[str]:
 def build_tokenizer() -> Tokenizer:
     vocabulary = read_vocabulary()
     unused = {f"<|unused_{index}|>": index for index in range(len(vocabulary) + 1, VOCAB_SIZE)}
-    tokenizer = Tokenizer(models.WordLevel({END_OF_TEXT: 0, **vocabulary, **unused}, unk_token=END_OF_TEXT))
+    # This only looks pieces up. For any other kind of model, pipelines would delete the spaces before punctuation.
+    tokenizer = Tokenizer(models.BPE({END_OF_TEXT: 0, **vocabulary, **unused}, merges=[], ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
