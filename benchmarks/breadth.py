@@ -126,12 +126,11 @@ def main() -> None:
             report(name, lambda worker=worker: worker.submit(time_cases).result())
             if faults[name]:
                 report(name, rehearsals[name].result)
-        if NEW_PROCESS in args.interfaces:
-            with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:
+        with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:
+            list(pool.map(ProcessPoolExecutor.shutdown, workers.values()))  # Their models may fill the card.
+            if NEW_PROCESS in args.interfaces:
                 for job in [pool.submit(time_case, case) for case in new_processes(setup)]:
                     report(NEW_PROCESS, lambda job=job: [job.result()])
-        for worker in workers.values():
-            worker.shutdown(wait=False)
     print(f"\n{verdicts.count('ok')} of {len(verdicts)} rows are right, after {time.perf_counter() - start:.0f} s.")
     raise SystemExit(set(verdicts) != {"ok"})
 
