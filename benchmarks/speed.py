@@ -3,7 +3,8 @@
     python benchmarks/speed.py --sizes 1.5B --decode 1 32 --prefill 1x2048
 
 Decoding is (generate() of 257 new tokens - generate() of 1) / 256. Prefill is one forward pass that keeps the cache and
-the last logits. Every result is checked against the PyTorch path. Installed peers run on the same weights.
+the last logits. Every result is checked against the PyTorch path. Installed peers run on the same weights, in the
+first dtype.
 """
 
 import argparse
@@ -109,6 +110,21 @@ def time_prefill(name: str, runner: object, model: Rwkv7ForCausalLM, batch: int,
         assert relative_error(logits, model(ids[-1:], logits_to_keep=1).logits[0, 0]) < TOLERANCE
 
 
+def time_dtype(precision: str, with_peers: bool, args: argparse.Namespace) -> None:
+    dtype = getattr(torch, precision)
+    limit = limits(dtype)
+    print(f"{hardware()}, {precision}: {limit.bytes_per_second / 1e9:,.0f} GB/s, {limit.flops / 1e12:.3g} TFLOP/s")
+    print_header("Model", "Batch x tokens", "p10 ms", "p50 ms", "p90 ms", "Tokens/s", "Peak GiB", "Of the limit")
+    for size in args.sizes:
+        model = synthetic_model(size, dtype)
+        peers = installed_peers(model) if with_peers else ()
+        for name, runner in chain([(size, model)], ((f"{size}, {name}", peer) for name, peer in peers)):
+            for batch in args.decode:
+                time_decode(name, runner, model, batch, args.steps, args.repeats)
+            for shape in args.prefill:
+                time_prefill(name, runner, model, *map(int, shape.split("x")), args.repeats)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -117,24 +133,15 @@ def main() -> None:
     parser.add_argument("--decode", nargs="*", type=int, default=[1, 8, 32, 128, 512] if gpu else [1], metavar="BATCH")
     prefill = ["1x128", "1x2048", "8x1024"] if gpu else ["1x512"]
     parser.add_argument("--prefill", nargs="*", default=prefill, metavar="BATCHxTOKENS")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16" if gpu else "float32")
+    dtypes = ["bfloat16"] if gpu else ["float32", "bfloat16"]
+    parser.add_argument("--dtype", nargs="+", choices=["bfloat16", "float16", "float32"], default=dtypes)
     parser.add_argument("--steps", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
 
-    dtype = getattr(torch, args.dtype)
-    limit = limits(dtype)
-    print(f"{hardware()}, {args.dtype}: {limit.bytes_per_second / 1e9:,.0f} GB/s, {limit.flops / 1e12:.3g} TFLOP/s")
-    print_header("Model", "Batch x tokens", "p10 ms", "p50 ms", "p90 ms", "Tokens/s", "Peak GiB", "Of the limit")
-    for size in args.sizes:
-        model = synthetic_model(size, dtype)
-        peers = () if args.no_peers else installed_peers(model)
-        for name, runner in chain([(size, model)], ((f"{size}, {name}", peer) for name, peer in peers)):
-            for batch in args.decode:
-                time_decode(name, runner, model, batch, args.steps, args.repeats)
-            for shape in args.prefill:
-                time_prefill(name, runner, model, *map(int, shape.split("x")), args.repeats)
+    for index, precision in enumerate(args.dtype):
+        time_dtype(precision, index == 0 and not args.no_peers, args)
 
 
 if __name__ == "__main__":
