@@ -15,6 +15,7 @@ from .linear_rwkv7 import is_cpu_inference
 from .rwkv7_cpu_matmul import prefers_contiguous
 from .rwkv7_cpu_step import CpuStep
 
+CPU = torch.device("cpu")
 MAX_STEPS = 8
 
 
@@ -63,7 +64,7 @@ class CpuDecoder:
         table = model.emb.weight if is_fusable(model) else None
         self.usable = type(table) is nn.Parameter and table.is_cpu and all(map(matrix_of, sparse + dense))
         self.column_major: list[Tensor] = []
-        self.steps, self.snapshot = Shelf(MAX_STEPS, torch.device("cpu")), Snapshot(model)
+        self.steps, self.snapshot = Shelf(MAX_STEPS, CPU), Snapshot(model)
         if self.usable:
             projections = sparse + dense if prefers_contiguous(model.ln_out.weight.dtype) else sparse
             self.make_column_major(model, [p.weight for p in projections if is_plain_linear(p)])
@@ -74,7 +75,7 @@ class CpuDecoder:
             if not (weights := list(filter(_can_move, weights))):
                 return
             # These would keep each weight's old memory until the last had moved.
-            self.steps.idle, self.snapshot.memory = [], []
+            self.steps, self.snapshot.memory = Shelf(MAX_STEPS, CPU), []
             self.column_major += weights
             for weight in weights:
                 restride(weight, lambda w: w.t().contiguous().t())
@@ -83,7 +84,7 @@ class CpuDecoder:
     def step(self, model: Any, tokens: Tokens, cache: Rwkv7Cache) -> Tensor:
         """Advances the cache over one column of ids, and returns the backbone's output for it."""
         assert tokens.ids is not None
-        cache.make_writable(torch.device("cpu"))
+        cache.make_writable(CPU)
         if tokens.real is None:
             self._run(model, tokens.ids[:, 0], cache)
         elif len(live := tokens.real[:, 0].nonzero()[:, 0]):

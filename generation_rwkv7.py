@@ -13,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .cache_rwkv7 import Rwkv7Cache
 from .cpu_decoder_rwkv7 import cpu_decoder_under
+from .cpu_sampling_rwkv7 import process
 from .decoder_rwkv7 import decoder_under, release_decoder
 from .device_loop_rwkv7 import Call, compile_side_by_side, decode_on_device
 from .fingerprint_rwkv7 import UNKNOWN, unread
@@ -218,7 +219,7 @@ class Rwkv7GenerationMixin(GenerationMixin):
             if "logits" in records:
                 records["logits"].append(scores.clone())
             for processor in call.processors:
-                scores = processor(ids, scores)
+                scores = process(processor, ids, scores)
             if "scores" in records:
                 records["scores"].append(scores)
             if call.do_sample:

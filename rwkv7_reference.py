@@ -131,9 +131,10 @@ def _score(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[T
 
 def is_eager_on_cpu(x: Tensor) -> bool:
     """Whether `x` has values that can be read without waiting for a device, and nothing records or maps the call."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or not x.is_cpu or type(x) not in (Tensor, nn.Parameter):
         return False
-    return x.is_cpu and type(x) in (Tensor, nn.Parameter) and not torch._C._len_torch_dispatch_stack()
+    modes = torch.jit.is_tracing(), torch._C._are_functorch_transforms_active(), torch._C._len_torch_dispatch_stack()
+    return not any(modes)
 
 
 def _score_by_dividing(r: Tensor, w_log: Tensor, k: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
