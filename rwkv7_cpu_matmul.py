@@ -13,6 +13,7 @@ from torch import Tensor
 Product = Callable[[Tensor], Tensor]
 
 ISA = torch.backends.cpu.get_cpu_capability()
+HAS_BF16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "avx_ne_convert")))
 FEW_ROWS = 8  # Up to here, a routine that reads the matrix once for each row can beat BLAS.
 BAG_ELEMENTS = 1 << 17  # A thread is not worth waking for less.
 MAX_BAGS = 16
@@ -28,25 +29,31 @@ def _has_onednn() -> bool:
     return _is_x86() and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def is_native(dtype: torch.dtype) -> bool:
-    """Whether PyTorch multiplies matrices of this dtype quickly here."""
-    if dtype == torch.bfloat16:  # oneDNN also takes it on plain AVX-512, and converts as it goes.
+def _has_blas(dtype: torch.dtype) -> bool:
+    """Whether PyTorch hands products of this dtype to a library."""
+    if dtype == torch.bfloat16:
         return _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if dtype == torch.float16:
         return _has_onednn() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
     return True
 
 
+def _is_native(dtype: torch.dtype) -> bool:
+    """Whether that library is quick with it. On plain AVX-512, oneDNN emulates bf16 at half the speed of FP32."""
+    return _has_blas(dtype) and (dtype != torch.bfloat16 or HAS_BF16)
+
+
 def prefers_contiguous(dtype: torch.dtype) -> bool:
     """Whether decoding is quicker with each input's weights side by side, which is not how `nn.Linear` has them."""
-    return _is_x86() and is_native(dtype)
+    return _is_x86() and _has_blas(dtype)
 
 
 def product(matrix: Tensor, rows: int) -> Product:
     """The quickest way to `x @ matrix` for an `x` of `[rows, inputs]` in the matrix's dtype."""
-    native, few = is_native(matrix.dtype), 0 < rows <= FEW_ROWS
+    native, few = _is_native(matrix.dtype), 0 < rows <= FEW_ROWS
     if matrix.is_contiguous():
-        if few and (_is_x86() or not native) and (rows <= 2 or matrix.numel() <= BAG_ELEMENTS or not _has_onednn()):
+        beats_blas = _is_x86() and (rows <= 2 or matrix.numel() <= BAG_ELEMENTS or not _has_onednn())
+        if few and (beats_blas or not native):
             return _bags(matrix, rows)
     elif few and not native and (rows <= 4 or not _has_onednn()):
         return lambda x: x.mm(matrix)  # In this layout, PyTorch has vector code: a dot product for each output.
@@ -87,7 +94,7 @@ def scaled_product(codes: Tensor, scale: Tensor, rows: int, dtype: torch.dtype) 
             return (torch._weight_int8pack_mm(x, weight, ones) * scale).to(dtype)
 
         return multiply
-    wide = dtype if dtype == torch.bfloat16 and is_native(dtype) else torch.float32  # fp16 would overflow.
+    wide = dtype if dtype == torch.bfloat16 and _is_native(dtype) else torch.float32  # fp16 would overflow.
     return lambda x: (_widened(codes, x.to(wide)) * scale).to(dtype)
 
 

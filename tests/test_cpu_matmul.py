@@ -13,13 +13,15 @@ BOUNDS = {torch.float32: 1e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
 each_dtype = pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 
 
-@pytest.fixture(params=["this one", "AVX2", "no oneDNN", "ARM"])
+@pytest.fixture(params=["this one", "emulated bf16", "AVX2", "no oneDNN", "ARM"])
 def processor(request, monkeypatch):
     if request.param == "AVX2":
         if not rwkv7_cpu_matmul.ISA.startswith("AVX"):
             pytest.skip("needs an x86 processor")
         monkeypatch.setattr(rwkv7_cpu_matmul, "ISA", "AVX2")
-        monkeypatch.setattr(rwkv7_cpu_matmul, "is_native", lambda dtype: dtype == torch.float32)
+        monkeypatch.setattr(rwkv7_cpu_matmul, "_has_blas", lambda dtype: dtype == torch.float32)
+    elif request.param == "emulated bf16":
+        monkeypatch.setattr(rwkv7_cpu_matmul, "HAS_BF16", False)
     elif request.param == "no oneDNN":
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     elif request.param == "ARM":
