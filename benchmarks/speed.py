@@ -79,9 +79,10 @@ def prefill_limit(model: Rwkv7ForCausalLM, tokens: int) -> float:
     return matrices(model) * max(2 * tokens / limit.flops, model.dtype.itemsize / limit.bytes_per_second)
 
 
-def report(name: str, shape: str, tokens: int, spread: Spread, limit: float) -> None:
-    peak = torch.cuda.max_memory_allocated() / 2**30 if DEVICE == "cuda" else "-"
-    print_row(name, shape, *(1e3 * t for t in spread), tokens / spread.p50, peak, f"{limit / spread.p50:.0%}")
+def report(name: str, shape: str, tokens: int, spread: Spread, limit: Callable[[], float]) -> None:
+    """A CPU gets no limit, because the product that would measure it is slower than the model's."""
+    on_gpu = (torch.cuda.max_memory_allocated() / 2**30, f"{limit() / spread.p50:.0%}") if DEVICE == "cuda" else "--"
+    print_row(name, shape, *(1e3 * t for t in spread), tokens / spread.p50, *on_gpu)
 
 
 def fresh_peak(model: Rwkv7ForCausalLM) -> None:
@@ -91,20 +92,19 @@ def fresh_peak(model: Rwkv7ForCausalLM) -> None:
 
 
 def time_decode(name: str, runner: object, model: Rwkv7ForCausalLM, batch: int, steps: int, repeats: int) -> None:
-    ids, limit = torch.randint(1, 65000, (batch, PROMPT), device=DEVICE), decode_limit(model, batch)
-    outputs = []
+    ids, outputs = torch.randint(1, 65000, (batch, PROMPT), device=DEVICE), []
     fresh_peak(model)
     spread = step_time(lambda n: outputs.append(runner.generate(ids, max_new_tokens=n)), steps, repeats)
-    report(name, f"{batch} x 1", batch, spread, limit)
+    report(name, f"{batch} x 1", batch, spread, lambda: decode_limit(model, batch))
     assert outputs[-1].shape == (batch, PROMPT + steps + 1)
     check_greedy(model, outputs[-1])
 
 
 def time_prefill(name: str, runner: object, model: Rwkv7ForCausalLM, batch: int, length: int, repeats: int) -> None:
-    ids, limit = torch.randint(1, 65000, (batch, length), device=DEVICE), prefill_limit(model, batch * length)
+    ids = torch.randint(1, 65000, (batch, length), device=DEVICE)
     fresh_peak(model)
     spread = measure(lambda: runner(ids, use_cache=True, logits_to_keep=1), 3 * repeats, warmups=3)
-    report(name, f"{batch} x {length}", batch * length, spread, limit)
+    report(name, f"{batch} x {length}", batch * length, spread, lambda: prefill_limit(model, batch * length))
     logits = runner(ids, use_cache=True, logits_to_keep=1).logits[-1, -1]
     with pytorch_path(model):
         assert relative_error(logits, model(ids[-1:], logits_to_keep=1).logits[0, 0]) < TOLERANCE
@@ -112,8 +112,10 @@ def time_prefill(name: str, runner: object, model: Rwkv7ForCausalLM, batch: int,
 
 def time_dtype(precision: str, with_peers: bool, args: argparse.Namespace) -> None:
     dtype = getattr(torch, precision)
-    limit = limits(dtype)
-    print(f"{hardware()}, {precision}: {limit.bytes_per_second / 1e9:,.0f} GB/s, {limit.flops / 1e12:.3g} TFLOP/s")
+    print(f"{hardware()}, {precision}")
+    if DEVICE == "cuda":
+        limit = limits(dtype)
+        print(f"{limit.bytes_per_second / 1e9:,.0f} GB/s, {limit.flops / 1e12:.3g} TFLOP/s")
     print_header("Model", "Batch x tokens", "p10 ms", "p50 ms", "p90 ms", "Tokens/s", "Peak GiB", "Of the limit")
     for size in args.sizes:
         model = synthetic_model(size, dtype)
