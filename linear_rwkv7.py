@@ -82,7 +82,7 @@ def fused_projections(att: Any, blends: Sequence[Tensor]) -> list[Tensor] | None
         return None
     if not (alike(map(Matrix, att.reductions)) and alike(map(Matrix, att.expansions))):
         return None
-    if (plan := prompt_plan(x.shape[-1], x.numel() // x.shape[-1], x.dtype, x.device)) is None:
+    if (plan := prompt_plan(x.shape[-1], x.shape[:-1].numel(), holds_codes(att.key), x.dtype, x.device)) is None:
         return None
     from .rwkv7_products import time_mix_projections
 

@@ -76,7 +76,7 @@ def plan(config: Any, tokens: int, single: bool, coded: bool, dtype: torch.dtype
     return Plan(*(launch and launch._replace(overlap=card.overlaps) for launch in launches))  # type: ignore[arg-type]
 
 
-def prompt_plan(width: int, tokens: int, dtype: torch.dtype, device: torch.device, coded: bool = False) -> Plan | None:
+def prompt_plan(width: int, tokens: int, coded: bool, dtype: torch.dtype, device: torch.device) -> Plan | None:
     """A prompt's time mix. One tiling serves short ones and one the rest, so a new length rarely compiles."""
     card, unused = Card.of(device), Launch(0)
     if not card.multiplies(dtype):
