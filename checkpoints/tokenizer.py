@@ -69,7 +69,8 @@ def generation_settings(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     chat. Its reply ends at any pattern of `turn_ends`, which lists the ids allowed at each position of a blank line
     followed by "User:".
     """
-    texts = tokenizer.backend_tokenizer.decode_batch([[index] for index in range(len(tokenizer))])
+    decode = tokenizer.backend_tokenizer.decode
+    texts = [decode([index]) for index in range(len(tokenizer))]  # A batch of lists would set off the collector.
     blank_line = [index for index, text in enumerate(texts) if text.endswith("\n\n")]
     line_end = [index for index, text in enumerate(texts) if text.endswith("\n")]
     colon = [index for index, text in enumerate(texts) if text.startswith(":")]
