@@ -61,7 +61,7 @@ def build_parser() -> ArgumentParser:
 def add_model(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=BUNDLED_MODEL, metavar="SOURCE", help=f"{SOURCE} (default: the small demo)")
-    group.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, and the best 16-bit type on a GPU")
+    group.add_argument("--dtype", choices=DTYPES, help="default: the best for the device and the checkpoint")
     group.add_argument(
         "--quantize", choices=("int8", "fp8", "nf4"), help="shrink the weights with torchao, or bitsandbytes for nf4"
     )

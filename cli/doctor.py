@@ -10,17 +10,20 @@ from ..rwkv7_kernels import why_no_triton
 from .models import choose_device, choose_dtype
 from .texts import print_table
 
+PACKAGES = "rwkv7", "torch", "transformers", "triton", "torchao", "bitsandbytes"
+USABLE = "because Triton runs on this GPU"
+
 
 def run(args: Namespace) -> None:
     device = choose_device(args.device)
     reason = why_no_triton(device)
     report = {
         "python": platform.python_version(),
-        **{name: installed(name) for name in ("rwkv7", "torch", "transformers", "triton")},
+        **{name: installed(name) for name in PACKAGES},
         "device": describe(device),
-        "dtype": str(choose_dtype(None, device)).removeprefix("torch."),
-        "prefill": f"PyTorch, because {reason}" if reason else "Triton kernels",
-        "decoding": f"PyTorch, because {reason}" if reason else "Triton kernels under CUDA graphs",
+        "dtype": "the checkpoint's" if device.type == "cpu" else str(choose_dtype(None, device)).removeprefix("torch."),
+        "prefill": f"PyTorch, because {reason}" if reason else f"Triton kernels, {USABLE}",
+        "decoding": f"PyTorch, because {reason}" if reason else f"Triton kernels under CUDA graphs, {USABLE}",
     }
     print_table(report)
 
