@@ -82,7 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     gpu, interfaces = DEVICE == "cuda", [*INTERFACES, NEW_PROCESS]
     parser.add_argument("--size", choices=SHAPES, default="1.5B" if gpu else "0.1B")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16" if gpu else "float32")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--rows", type=int, default=37 if gpu else 5, help="in a large batch")
     parser.add_argument("--length", type=int, default=20_011 if gpu else 701, help="tokens in a long text")
     parser.add_argument("--new", type=int, default=101 if gpu else 23, help="tokens in a long reply")
