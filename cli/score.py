@@ -13,12 +13,15 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerFast
 
 from ..cache_rwkv7 import Rwkv7Cache
+from ..linear_rwkv7 import linear
+from ..modeling_rwkv7 import Rwkv7ForCausalLM
 from .models import open_model
 from .texts import open_text, print_table
 
 BLOCK_CHARACTERS = 65536
 LONGEST_TOKEN = 128  # bytes
 PREFILL_TOKENS = 512
+HEAD_ROWS = 96  # On a CPU, larger logits come fresh from the system each time, and fault page by page.
 BINS_A_NAT, BINS = 1000, 100_000
 
 
@@ -55,6 +58,15 @@ def read_blocks(file: TextIO, tokenizer: PreTrainedTokenizerFast) -> Iterator[tu
     yield ids, 0
 
 
+def piece_losses(model: Rwkv7ForCausalLM, piece: Tensor, cache: Rwkv7Cache) -> Tensor:
+    """The loss of each token after the first."""
+    hidden = model.rwkv7(piece[None, :-1], cache=cache).last_hidden_state
+    rows = len(piece) if piece.is_cuda else HEAD_ROWS
+    logits = (linear(model.head, part, model.config.backend)[0].float() for part in hidden.split(rows, dim=1))
+    parts = zip(logits, piece[1:].split(rows), strict=True)
+    return torch.cat([F.cross_entropy(*part, reduction="none") for part in parts]).cpu()
+
+
 @torch.no_grad()
 def run(args: Namespace) -> None:
     step = 1 if args.token_by_token else PREFILL_TOKENS
@@ -67,10 +79,9 @@ def run(args: Namespace) -> None:
                 size += block_size
                 for start in range(0, len(ids), step):
                     piece = torch.tensor([previous, *ids[start : start + step]], device=model.device)
-                    logits = model(piece[None, :-1], cache=cache).logits[0]
-                    losses.add(F.cross_entropy(logits.float(), piece[1:], reduction="none").cpu())
+                    losses.add(piece_losses(model, piece, cache))
                     previous = int(piece[-1])
-                    progress.update(block_size * (start + len(logits)) // len(ids) - block_size * start // len(ids))
+                    progress.update(block_size * (start + len(piece) - 1) // len(ids) - block_size * start // len(ids))
     if not size:
         raise ValueError(f"{args.file} is empty")
 
