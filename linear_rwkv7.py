@@ -11,7 +11,6 @@ from .matrix_rwkv7 import Matrix, alike
 from .quantization_rwkv7 import holds_codes, quantized_linear
 from .rwkv7_cpu_matmul import product
 from .rwkv7_kernels import use_triton
-from .rwkv7_mixing import expand
 from .rwkv7_reference import is_eager_on_cpu
 from .rwkv7_step_settings import Card, prompt_plan
 
@@ -42,11 +41,11 @@ def linear(module: Any, x: Tensor, backend: str) -> Tensor:
     return module(x)
 
 
-def low_rank(x: Tensor, weight: Tensor, backend: str, expanding: bool = False) -> Tensor:
+def low_rank(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     """`x @ weight`: the first half of a low-rank gate, or the second."""
     if is_cpu_inference(x, backend) and is_eager_on_cpu(weight) and weight.dtype == x.dtype:
         return _on_cpu(x, weight)
-    return expand(x, weight, backend) if expanding else x @ weight
+    return x @ weight
 
 
 def _on_cpu(x: Tensor, matrix: Tensor) -> Tensor:

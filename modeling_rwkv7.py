@@ -27,7 +27,16 @@ from .inputs_rwkv7 import Packing, Tokens, is_tracing, read_tokens
 from .linear_rwkv7 import add_linear, fused_projections, linear, low_rank
 from .loss_rwkv7 import causal_lm_loss
 from .rwkv7_kernels import rwkv7
-from .rwkv7_mixing import fuses, norm_shift_mix, saving_memory, squared_relu, wkv_inputs, wkv_output
+from .rwkv7_mixing import (
+    fuses,
+    mix_heads,
+    norm_shift_mix,
+    saving_memory,
+    squared_relu,
+    trains_fused,
+    wkv_inputs,
+    wkv_output,
+)
 
 PIECE_TOKENS = 8192  # Without gradients, longer input is read in pieces, so memory does not grow with its length.
 
@@ -110,6 +119,9 @@ class Rwkv7TimeMix(nn.Module):
     def expansions(self) -> tuple[Tensor, ...]:
         return self.w2, self.a2, self.v2, self.g2
 
+    def project_rkv(self, blends: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [linear(module, x, self.config.backend) for module, x in zip(self.projections, blends[:3], strict=True)]
+
     def project(self, blends: Sequence[Tensor]) -> Sequence[Tensor]:
         """r, k and v; the decay, the learning rate and the value mix, before their biases; and the output gate."""
         if fused := fused_projections(self, blends):
@@ -117,10 +129,7 @@ class Rwkv7TimeMix(nn.Module):
         backend, (xv, xw, xa, xg) = self.config.backend, blends[2:]
         w, a, v, g = (low_rank(x, weight, backend) for x, weight in zip((xw, xa, xv, xg), self.reductions, strict=True))
         reduced = zip((torch.tanh(w), a, v, torch.sigmoid(g)), self.expansions, strict=True)
-        return (
-            *(linear(module, x, backend) for module, x in zip(self.projections, blends[:3], strict=True)),
-            *(low_rank(x, weight, backend, expanding=True) for x, weight in reduced),
-        )
+        return *self.project_rkv(blends), *(low_rank(x, weight, backend) for x, weight in reduced)
 
     def forward(
         self,
@@ -134,21 +143,26 @@ class Rwkv7TimeMix(nn.Module):
         norm: nn.Module,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
         """Returns an update, the residual to add it to, the first layer's values, and the new shift and WKV states."""
-        backend, size = self.config.backend, self.config.head_dim
+        backend = self.config.backend
         hidden, blends, shift = norm_shift_mix(hidden, None, norm, self.mixers, shift, cu_seqlens, backend)
-        r, k, v, *gates, gate = self.project(blends)
-        r = r.unflatten(-1, (-1, size))
-        # Layer 0 mixes its values with themselves, so it needs no special case and leaves no parameter unused.
-        v_first = v if v_first is None else v_first
-        biases = self.w0, self.a0, self.v0
-        w_log, k, v, a, b = wkv_inputs(k, v, v_first, gates, biases, self.k_k, self.k_a, size, backend)
-
         if state is None and self.time_state is not None:
             sequences = len(hidden) if cu_seqlens is None else len(cu_seqlens) - 1
             state = self.time_state.expand(sequences, -1, -1, -1)
-        result = rwkv7(r, w_log, k, v, a, b, _float(state), keep_state, backend, cu_seqlens)
-        y, state = result if isinstance(result, tuple) else (result, None)
-        y = wkv_output(y, r, k, v, gate, self.ln_x, self.r_k, backend)
+        fused = trains_fused(self, hidden)
+        r, k, v, *gates = self.project_rkv(blends) if fused else self.project(blends)
+        # Layer 0 mixes its values with themselves, so it needs no special case and leaves no parameter unused.
+        v_first = v if v_first is None else v_first
+
+        if fused:
+            xv, xw, xa, xg = blends[2:]
+            y, state = mix_heads(self, (r, k, v, v_first), (xw, xa, xv, xg), _float(state), keep_state, cu_seqlens)
+        else:
+            size, biases = self.config.head_dim, (self.w0, self.a0, self.v0)
+            r = r.unflatten(-1, (-1, size))
+            w_log, k, v, a, b = wkv_inputs(k, v, v_first, gates[:3], biases, self.k_k, self.k_a, size, backend)
+            result = rwkv7(r, w_log, k, v, a, b, _float(state), keep_state, backend, cu_seqlens)
+            y, state = result if isinstance(result, tuple) else (result, None)
+            y = wkv_output(y, r, k, v, gates[3], self.ln_x, self.r_k, backend)
         return linear(self.output, y, backend), hidden, v_first, shift, state
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -93,9 +94,9 @@ NAMESPACE = _namespace()
 def _launch(
     inputs: list[Tensor], state: Tensor | None, cu_seqlens: Tensor | None, return_state: bool, save: bool
 ) -> list[Any]:
-    from .rwkv7_triton_chunk_walk import forward
+    from .rwkv7_triton_chunk_walk import walk
 
-    return forward(inputs, state, cu_seqlens, return_state, save)
+    return walk(inputs, state, cu_seqlens, return_state, save)
 
 
 def _without_none(outputs: list[Any]) -> list[Tensor]:
@@ -152,25 +153,47 @@ def _wkv_backward_shapes(
     return _without_none([*(x.new_empty(x.shape) for x in inputs), dstate])
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     tensors, state, cu_seqlens, ctx.return_state, ctx.saved = inputs
     ctx.save_for_backward(*tensors, state, cu_seqlens, *output[2:])
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, output_gradients: list[Tensor | None]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, output_gradients: Sequence[Any], backward: Callable = wkv_backward) -> tuple[Any, ...]:
     *inputs, state, cu_seqlens, u, states = ctx.saved_tensors
     if not ctx.saved:  # a program that was exported for inference
         u, states = wkv(inputs, state, cu_seqlens, False, True)[2:]
     dy, dfinal, _, _ = output_gradients
     dy = torch.zeros_like(inputs[3]) if dy is None else dy
     dfinal = dfinal if ctx.return_state else None
-    *gradients, dstate = wkv_backward(inputs, u, states, dy, dfinal, cu_seqlens, state is not None)
+    *gradients, dstate = backward(inputs, u, states, dy, dfinal, cu_seqlens, state is not None)
     return gradients, None if state is None else dstate, None, None, None
 
 
 wkv.register_autograd(_differentiate, setup_context=_save_for_backward)
+
+
+class _EagerWkv(torch.autograd.Function):
+    """`wkv` with gradients, for calls that nothing traces. The dispatcher costs more host time than the launches."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, cu_seqlens: Tensor | None, return_state: bool, state: Tensor | None, *inputs: Tensor
+    ) -> tuple:
+        arguments = list(inputs), state, cu_seqlens, return_state, True
+        outputs = _launch(*arguments)
+        _save_for_backward(ctx, arguments, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple:
+        from .rwkv7_triton_chunk_backward import backward
+
+        # The operator can be traced by compiled autograd, and refuses a second derivative.
+        direct = not torch.is_grad_enabled() and not any(_is_traced(x) for x in output_gradients if x is not None)
+        gradients, dstate, *_ = _differentiate(ctx, output_gradients, backward if direct else wkv_backward)
+        return None, None, dstate, *gradients
 
 
 def rwkv7(
@@ -201,8 +224,12 @@ def rwkv7(
     if use_triton(backend, r.device) and r.shape[3] <= MAX_HEAD_SIZE and r.numel() > 0:
         inputs = [r, w_log, k, v, a, b]
         save = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (*inputs, state))
-        operator = wkv if save or _is_traced(r) else _launch  # the dispatcher costs as much host time as the launch
-        y, state, _, _ = operator(inputs, state, cu_seqlens, return_state, save)
+        if _is_traced(r):
+            y, state, _, _ = wkv(inputs, state, cu_seqlens, return_state, save)
+        elif save:
+            y, state, _, _ = _EagerWkv.apply(cu_seqlens, return_state, state, *inputs)
+        else:
+            y, state, _, _ = _launch(inputs, state, cu_seqlens, return_state, save)
     else:
         y, state = reference_wkv(r, w_log, k, v, a, b, state, return_state, cu_seqlens)
     return (y, state) if return_state else y

@@ -15,8 +15,8 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 
 
-def offer(ctx: Any, count: int, remake: Callable[[Any], Sequence[Tensor]]) -> None:
-    """An autograd function's promise that `remake(ctx)` gives its first `count` results again, bit for bit."""
+def offer(ctx: Any, count: int, remake: Callable[[tuple], Sequence[Tensor]]) -> None:
+    """An autograd function's promise that `remake(saved tensors)` gives its first `count` results, bit for bit."""
     ctx.remakeable, ctx.remake = count, remake
 
 
@@ -37,7 +37,7 @@ class _Results:
     @cached_property
     def tensors(self) -> Sequence[Tensor]:
         with torch.no_grad():
-            return self.ctx.remake(self.ctx)
+            return self.ctx.remake(self.ctx.saved_tensors)
 
 
 _results: "weakref.WeakValueDictionary[FunctionCtx, _Results]" = weakref.WeakValueDictionary()
@@ -60,18 +60,3 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
         return kept
 
     return unpack
-
-
-class Product(torch.autograd.Function):
-    """`x @ weight`, for a low-rank `x` that is far smaller than the result."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        offer(ctx, 1, lambda ctx: [torch.matmul(*ctx.saved_tensors)])
-        return x @ weight
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        return grad @ weight.t(), x.flatten(0, -2).t() @ grad.flatten(0, -2) if ctx.needs_input_grad[1] else None

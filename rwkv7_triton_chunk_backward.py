@@ -7,24 +7,23 @@ of r, w_log, k, a and b need from outside the chunk. docs/derivation.md has the 
 import torch
 from torch import Tensor
 
-from .rwkv7_triton_chunk import CHUNK, INTERPRETED, locate, saved_index, schedule, settings, state_at, tl, triton
+from .rwkv7_triton_chunk import CHUNK, locate, saved_index, schedule, settings, state_at
 from .rwkv7_triton_chunk_tiles import (
     LOG2_E,
     MAX_DECAY,
     causal,
     factor,
     load_state,
-    load_token,
     narrow,
+    prefetch_tokens,
     split,
-    store_token,
     tile,
     triangle,
     widen,
 )
+from .rwkv7_triton_chunk_tokens import differentiate_tokens
 from .rwkv7_triton_chunk_walk import walk
-
-REPLAY = tl.constexpr(8)  # tokens between the states from which the token-by-token path replays the others
+from .rwkv7_triton_launch import INTERPRETED, launch, tl, triton
 
 
 @triton.jit(do_not_specialize=["sequences", "length", "boundaries", "has_initial", "has_final"])
@@ -43,6 +42,7 @@ def _gradient_kernel(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     DOT: tl.constexpr,
+    RELOAD: tl.constexpr,
 ) -> None:
     chunk = locate(table, sequences, length, HEADS, SIZE, False)
     inputs, gradients = [x + chunk.origin for x in inputs], [x + chunk.origin for x in gradients]
@@ -60,7 +60,7 @@ def _gradient_kernel(
         # Every tile is transposed, so that sums over tokens and over values stay within a warp.
         r, k, a, b = [tl.load(x + offsets, mask, 0.0) for x in inputs[:4]]
         dS = load_state(dstates, has_dstate, SIZE, BLOCK)
-        V, U, dY, dU = [tl.load(x + offsets, mask, 0.0).T.to(DOT) for x in inputs[5:]]
+        values = [tl.load(x + offsets, mask, 0.0).T.to(DOT) for x in inputs[5:]]
         S = load_state(states, has_state, SIZE, BLOCK).T
         w = tl.load(inputs[4] + offsets, mask, 0.0).T
         r, k, a, b, dS = [_pinned(x).T for x in (r, k, a, b, dS)]
@@ -68,17 +68,18 @@ def _gradient_kernel(
             g = tl.dot(w, triangle(DOT, True)) * LOG2_E
         else:  # the floor is too strong to factor
             w, rest = split(tl.maximum(w.to(tl.float32), -MAX_DECAY, propagate_nan=tl.PropagateNan.ALL), DOT)
-            g = _running_sum(w, rest, None) * LOG2_E
+            g = _running_sum(w, rest, None, False) * LOG2_E
         total = tl.min(g, 1)
         if tl.min(total) >= -MAX_DECAY:
             G = narrow(dS.to(tl.float32) * tl.exp2(total)[:, None], DOT)
             # Widened here, not by `widen`, for Triton to transpose them while they are 16 bits wide.
             r_, w_, k_, a_, b_ = [z.to(tl.float32) for z in (r, w, k, a, b)]
-            _differentiate_chunk(factor(r_, w_, k_, a_, b_, g, DOT), w, g, V, U, dY, dU, S, G, gradients, offsets, mask)
+            _differentiate_chunk(
+                factor(r_, w_, k_, a_, b_, g, DOT), w, g, values, inputs[5:], S, G, gradients, offsets, mask, RELOAD
+            )
             return
-    _differentiate_tokens(
-        inputs, gradients, states, has_state, load_state(dstates, has_dstate, SIZE, BLOCK), chunk.size, HEADS, SIZE
-    )
+    prefetch_tokens(inputs, chunk.size, HEADS, SIZE)
+    differentiate_tokens(inputs, gradients, (states, dstates), (has_state, has_dstate), chunk.size, HEADS, SIZE, BLOCK)
 
 
 @triton.jit
@@ -94,103 +95,72 @@ def _differentiate_chunk(
     factored: tl.tuple,
     w_log: tl.tensor,
     g: tl.tensor,
-    V: tl.tensor,
-    U: tl.tensor,
-    dY: tl.tensor,
-    dU: tl.tensor,
+    values: tl.tuple,
+    sources: tl.tuple,
     S: tl.tensor,
     G: tl.tensor,
     gradients: tl.tuple,
     offsets: tl.tensor,
     mask: tl.tensor,
+    RELOAD: tl.constexpr,
 ) -> None:
     """The gradients of R, K, A and B, scaled back, and that of `w_log` as `first` plus a running sum of `rise`.
 
     The terms of that sum mostly cancel, and do so exactly because they use the operands as they were rounded.
     """
     R, K, A, B = factored
+    V, U, dY, dU = values
+    v, u, dy, du = sources
     dr, dw, dk, da, db = gradients
     DOT: tl.constexpr = R.dtype
     inverse = tl.exp2(g * -1.0)
     dS = narrow(tl.dot(A, dU.T, tl.dot(R, dY.T, widen(G))), DOT)
     first = tl.sum(tl.where(tl.arange(0, 64)[:, None] == tl.arange(0, 64)[None, :], tl.dot(dS, S.T), 0.0), 1)
-    rb, rk = causal(tl.dot(dY.T, U), 0, False, DOT), causal(tl.dot(dY.T, V), 0, False, DOT)
-    ab, ak = causal(tl.dot(dU.T, U), 1, False, DOT), causal(tl.dot(dU.T, V), 1, False, DOT)
+    U = _again(U, u + offsets, mask, RELOAD)
+    rb, ab = causal(tl.dot(dY.T, U), 0, False, DOT), causal(tl.dot(dU.T, U), 1, False, DOT)
+    V = _again(V, v + offsets, mask, RELOAD)
+    rk, ak = causal(tl.dot(dY.T, V), 0, False, DOT), causal(tl.dot(dU.T, V), 1, False, DOT)
 
-    dB = tl.dot(A, ab, tl.dot(R, rb, tl.dot(G, U)))
+    dB = tl.dot(A, ab, tl.dot(R, rb, tl.dot(G, _again(U, u + offsets, mask, RELOAD))))
     rise = dB * widen(B)
     _store(db, dB * inverse, offsets, mask)
-    dK = tl.dot(A, ak, tl.dot(R, rk, tl.dot(G, V)))
+    dK = tl.dot(A, ak, tl.dot(R, rk, tl.dot(G, _again(V, v + offsets, mask, RELOAD))))
     rise = tl.fma(dK, widen(K), rise)
     _store(dk, dK * inverse, offsets, mask)
 
     root = tl.rsqrt(inverse)
     decay = root * root  # exp2(g), which there are not the registers to keep
-    dR = tl.dot(K, rk.T, tl.dot(B, rb.T, tl.dot(S, dY)))
+    dR = tl.dot(S, _again(dY, dy + offsets, mask, RELOAD))
+    dR = tl.dot(B, rb.T, dR)
+    dR = tl.dot(K, rk.T, dR)
     rise = tl.fma(dR * -1.0, widen(R), rise)
     _store(dr, dR * decay, offsets, mask)
-    dA = tl.dot(K, ak.T, tl.dot(B, ab.T, tl.dot(S, dU)))
+    dA = tl.dot(S, _again(dU, du + offsets, mask, RELOAD))
+    dA = tl.dot(B, ab.T, dA)
+    dA = tl.dot(K, ak.T, dA)
     _store(da, dA * decay * tl.exp2(widen(w_log) * -LOG2_E), offsets, mask)
 
     rounded, rest = split(tl.fma(dA * -1.0, widen(A), rise), DOT)
-    _store(dw, _running_sum(rounded, rest, first[:, None] - rise), offsets, mask)
+    _store(dw, _running_sum(rounded, rest, first[:, None] - rise, RELOAD), offsets, mask)
 
 
 @triton.jit
-def _running_sum(rounded: tl.tensor, rest: tl.tensor, start: tl.tensor) -> tl.tensor:
+def _again(x: tl.tensor, pointers: tl.tensor, mask: tl.tensor, RELOAD: tl.constexpr) -> tl.tensor:
+    """A right operand's later use. Where each warp holds all of it, in 64 registers, reading it again costs less."""
+    return _pinned(tl.load(pointers, mask, 0.0)).T.to(x.dtype) if RELOAD else x
+
+
+@triton.jit
+def _running_sum(rounded: tl.tensor, rest: tl.tensor, start: tl.tensor, AFRESH: tl.constexpr) -> tl.tensor:
     ones = triangle(rounded.dtype, True)
+    if AFRESH:
+        ones = _pinned(ones)
     return tl.dot(rest, ones, tl.dot(rounded, ones, start))
 
 
 @triton.jit
 def _store(x: tl.tensor, transposed: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> None:
     tl.store(x + offsets, transposed.to(x.dtype.element_ty).T, mask)
-
-
-@triton.jit
-def _differentiate_tokens(
-    inputs: tl.tuple,
-    gradients: tl.tuple,
-    states: tl.tensor,
-    has_state: tl.tensor,
-    dstate: tl.tensor,
-    size: tl.tensor,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    """The same from the recurrence itself, with no cancellation. It cannot be undone, so states are replayed."""
-    BLOCK: tl.constexpr = dstate.shape[0]
-    dstate = dstate.to(tl.float32)
-    for index in range(tl.cdiv(size, REPLAY)):
-        start = ((size - 1) // REPLAY - index) * REPLAY
-        stop = tl.minimum(start + REPLAY, size)
-        base = _replay(load_state(states, has_state, SIZE, BLOCK).to(tl.float32), inputs, 0, start, HEADS, SIZE)
-        for back in range(stop - start):
-            t = stop - 1 - back
-            before = _replay(base, inputs, start, t, HEADS, SIZE)
-            after = _replay(before, inputs, t, t + 1, HEADS, SIZE)
-            r, _k, a, _b, w_log, v, u, dy, du = [load_token(x, t, HEADS, SIZE, BLOCK).to(tl.float32) for x in inputs]
-            dstate += dy[:, None] * r[None, :]
-            terms = (
-                after * dy[:, None],
-                dstate * before * tl.exp(w_log)[None, :],
-                dstate * v[:, None],
-                before * du[:, None],
-                dstate * u[:, None],
-            )
-            for i in tl.static_range(5):
-                store_token(gradients[i], t, tl.sum(terms[i], 0), HEADS, SIZE)
-            dstate = dstate * tl.exp(w_log)[None, :] + du[:, None] * a[None, :]
-
-
-@triton.jit
-def _replay(
-    state: tl.tensor, inputs: tl.tuple, start: tl.tensor, stop: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr
-) -> tl.tensor:
-    for t in range(start, stop):
-        k, _a, b, w_log, v, u = [load_token(x, t, HEADS, SIZE, state.shape[0]).to(tl.float32) for x in inputs[1:7]]
-        state = state * tl.exp(w_log)[None, :] + u[:, None] * b[None, :] + v[:, None] * k[None, :]
-    return state
 
 
 def backward(
@@ -206,14 +176,15 @@ def backward(
     r, w_log, k, v, a, b, dy = (x.contiguous() for x in (*inputs, dy))
     _, _, heads, size = r.shape
     build = settings(r.dtype, size, r.device)
-    dr, dw, dk, da, db = (x.new_empty(x.shape) for x in (r, w_log, k, a, b))
-    with torch.cuda.device(r.get_device()):
-        plan = schedule(r, cu_seqlens)
-        dv, dinitial, du, dstates = walk([r, w_log, k, dy, a, b], dfinal, plan, has_initial, save=True, reverse=True)
-        _gradient_kernel[(plan.chunks * heads,)](
-            (r, k, a, b, w_log, v, u, dy, du), (dr, dw, dk, da, db), states, dstates,
-            plan.table, plan.sequences, plan.length, plan.boundaries, int(has_initial), int(dfinal is not None),
-            heads, size, build.block, build.backward,
-            num_warps=build.warps,
-        )  # fmt: skip
-    return [dr, dw, dk, dv, da, db, dinitial]
+    dr, dk, da, db = map(torch.empty_like, (r, k, a, b))
+    dw = torch.empty_like(w_log, dtype=torch.float32 if build.backward is None else None)
+    plan = schedule(r, cu_seqlens)
+    dv, dinitial, du, dstates = walk([r, w_log, k, dy, a, b], dfinal, cu_seqlens, has_initial, True, True, plan)
+    launch(
+        _gradient_kernel, plan.chunks * heads, r,
+        (r, k, a, b, w_log, v, u, dy, du), (dr, dw, dk, da, db), states, dstates,
+        plan.table, plan.sequences, plan.length, plan.boundaries, int(has_initial), int(dfinal is not None),
+        heads, size, build.block, build.backward, build.reload,
+        maxnreg=168 if build.backward is None else 255,  # three programs on a multiprocessor, or two
+    )  # fmt: skip
+    return [dr, dw.to(w_log.dtype), dk, dv, da, db, dinitial]

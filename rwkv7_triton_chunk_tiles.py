@@ -1,6 +1,7 @@
 """The tiles that the WKV kernels work on: how they are loaded, rounded and masked, and how the decay is factored."""
 
-from .rwkv7_triton_chunk import CHUNK, INTERPRETED, tl, triton
+from .rwkv7_triton_chunk import CHUNK
+from .rwkv7_triton_launch import INTERPRETED, tl, triton
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The most that a chunk may decay, in powers of two, for its factors and their products to stay well inside FP32's
@@ -24,15 +25,19 @@ def load_state(states: tl.tensor, present: tl.tensor, SIZE: tl.constexpr, BLOCK:
 
 
 @triton.jit
-def load_token(x: tl.tensor, t: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    channel = tl.arange(0, BLOCK)
-    return tl.load(x + t * (HEADS * SIZE) + channel, channel < SIZE, 0.0)
+def prefetch_tokens(tensors: tl.tuple, size: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> None:
+    """Starts moving a chunk of one head into L2."""
+    if not INTERPRETED:
+        for i in tl.static_range(len(tensors)):
+            _prefetch(tensors[i], size, HEADS * SIZE, SIZE, 256 // tensors[i].dtype.element_ty.primitive_bitwidth)
 
 
 @triton.jit
-def store_token(x: tl.tensor, t: tl.tensor, value: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr) -> None:
-    channel = tl.arange(0, value.shape[0])
-    tl.store(x + t * (HEADS * SIZE) + channel, value, channel < SIZE)
+def _prefetch(x: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr, SECTOR: tl.constexpr) -> None:
+    for first in tl.static_range(0, SIZE, 64):
+        sector = tl.arange(0, CHUNK * 64 // SECTOR) * SECTOR
+        offsets = tl.minimum(sector // 64, rows - 1) * STRIDE + tl.minimum(first + sector % 64, SIZE - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [x + offsets], tl.int32, False, 1)
 
 
 # A tensor core deals each row of a product to four threads, two columns at a time, and a load deals 16 bytes to each.

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from .rwkv7_triton_chunk import (
     CHUNK,
-    INTERPRETED,
     Plan,
     boundary,
     locate,
@@ -22,8 +21,7 @@ from .rwkv7_triton_chunk import (
     schedule,
     settings,
     state_at,
-    tl,
-    triton,
+    warp_share,
 )
 from .rwkv7_triton_chunk_tiles import (
     LOG2_E,
@@ -32,17 +30,18 @@ from .rwkv7_triton_chunk_tiles import (
     factor,
     from_pieces,
     load_shuffled,
-    load_token,
     narrow,
     pieces,
+    prefetch_tokens,
     shuffle,
     split,
     store_shuffled,
-    store_token,
     tile,
     to_pieces,
     triangle,
 )
+from .rwkv7_triton_chunk_tokens import advance, token_walk_kernel
+from .rwkv7_triton_launch import INTERPRETED, launch, tl, triton
 
 
 class Port(NamedTuple):
@@ -60,8 +59,8 @@ def _walk_kernel(
     outputs: tl.tuple,
     initial: tl.tensor,
     final: tl.tensor,
-    carry: tl.tensor,
     saved: tl.tensor,
+    carry: tl.tensor,
     table: tl.tensor,
     sequences: int,
     length: int,
@@ -71,20 +70,19 @@ def _walk_kernel(
     save: int,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
     DOT: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
     chunk = locate(table, sequences, length, HEADS, SIZE, REVERSE)
     r, w_log, k, v, a, b = [x + chunk.origin for x in inputs]
     y, u = [x + chunk.origin for x in outputs]
-    offsets, mask = tile(chunk.size, HEADS * SIZE, SIZE, CHUNK, BLOCK)
+    offsets, mask = tile(chunk.size, HEADS * SIZE, SIZE, CHUNK, 64)
     if (chunk.sequence < 0) | (chunk.size == 0):
         tl.store(y + offsets, 0.0, mask)
         return
 
     # Of two sequences that need a carry, the later has both the higher number and the higher first boundary.
-    carry = state_at(carry, tl.minimum(chunk.sequence, chunk.start // CHUNK), chunk, HEADS, BLOCK)
+    carry = state_at(carry, tl.minimum(chunk.sequence, chunk.start // CHUNK), chunk, HEADS, 64)
     initial, final = (
         state_at(initial, chunk.sequence, chunk, HEADS, SIZE),
         state_at(final, chunk.sequence, chunk, HEADS, SIZE),
@@ -105,23 +103,22 @@ def _walk_kernel(
         flags + boundary(chunk, not REVERSE) * HEADS,
     )
 
-    if DOT is not None:
-        w, r_, k_, a_, b_ = [load_shuffled(x, chunk.size, HEADS * SIZE, SIZE) for x in (w_log, r, k, a, b)]
-        V = tl.load(v + offsets, mask, 0.0).to(DOT)
-        if w.dtype != tl.bfloat16 or INTERPRETED:  # so that one product sums it; the floor is too strong to factor
-            w = tl.maximum(w.to(tl.float32), -MAX_DECAY, propagate_nan=tl.PropagateNan.ALL).to(tl.float16)
-        g = tl.dot(triangle(w.dtype, False), w) * LOG2_E
-        if tl.min(g) >= -MAX_DECAY:
-            R, K, A, B = factor(r_, w, k_, a_, b_, g, DOT)
-            if REVERSE:
-                R, K, A, B = K, R, B, A
-            Y, U, S = _walk_chunk(R, w, K, V, A, B, source, target, SIZE, REVERSE)
-            tl.store(y + offsets, Y.to(y.dtype.element_ty), mask)
-            if save:
-                tl.store(u + offsets, U, mask)
-                store_shuffled(saved, S, tl.where(source.present, SIZE, 0), SIZE, SIZE)
-            return
-    _walk_tokens((r, w_log, k, v, a, b), y, u, saved, source, target, chunk.size, save, HEADS, SIZE, BLOCK, REVERSE)
+    w, r_, k_, a_, b_ = [load_shuffled(x, chunk.size, HEADS * SIZE, SIZE) for x in (w_log, r, k, a, b)]
+    V = tl.load(v + offsets, mask, 0.0).to(DOT)
+    if w.dtype != tl.bfloat16 or INTERPRETED:  # so that one product sums it; the floor is too strong to factor
+        w = tl.maximum(w.to(tl.float32), -MAX_DECAY, propagate_nan=tl.PropagateNan.ALL).to(tl.float16)
+    g = tl.dot(triangle(w.dtype, False), w) * LOG2_E
+    if tl.min(g) >= -MAX_DECAY:
+        R, K, A, B = factor(r_, w, k_, a_, b_, g, DOT)
+        if REVERSE:
+            R, K, A, B = K, R, B, A
+        Y, U, S = _walk_chunk(R, w, K, V, A, B, source, target, SIZE, REVERSE)
+        tl.store(y + offsets, Y.to(y.dtype.element_ty), mask)
+        if save:
+            tl.store(u + offsets, U, mask)
+            store_shuffled(saved, S, tl.where(source.present, SIZE, 0), SIZE, SIZE)
+        return
+    _walk_tokens((r, w_log, k, v, a, b), y, u, saved, source, target, chunk.size, save, HEADS, SIZE, REVERSE)
 
 
 @triton.jit
@@ -154,7 +151,7 @@ def _walk_chunk(
     rb = causal(tl.dot(R, B.T), 1 if REVERSE else 0, REVERSE, DOT)
     rk = causal(tl.dot(R, K.T), 0, REVERSE, DOT)
 
-    received = shuffle(_receive(source, SIZE, CHUNK))
+    received = shuffle(_receive(source, SIZE))
     state = received * decay if REVERSE else received
     S = narrow(state, DOT)
     U = narrow(tl.dot(S, W.T, U), DOT)
@@ -213,72 +210,57 @@ def _walk_tokens(
     save: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    """The recurrence itself, in FP32 and without tensor cores. Each token is loaded a step ahead."""
-    if not INTERPRETED:
-        line = tl.arange(0, 2 * CHUNK)
-        offsets = tl.minimum(line // 2, size - 1) * (HEADS * SIZE) + line % 2 * (SIZE // 2)
-        for i in tl.static_range(6):
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [inputs[i] + offsets], tl.int32, False, 1)
-    upcoming = [load_token(x, size - 1 if REVERSE else 0, HEADS, SIZE, BLOCK) for x in inputs]
+    """A chunk whose decay is too strong to factor, from the recurrence itself. Each token is loaded a step ahead."""
+    prefetch_tokens(inputs, size, HEADS, SIZE)
+    channel = tl.arange(0, 64)
+    inside = channel < SIZE
+    upcoming = [tl.load(x + (size - 1 if REVERSE else 0) * (HEADS * SIZE) + channel, inside, 0.0) for x in inputs]
     if source.relayed:  # the wait is long here, and each acquiring read would flush the cache under the other programs
         while tl.atomic_add(source.flag, 0, sem="relaxed") == 0:
             pass
-    state = _receive(source, SIZE, BLOCK)
+    state = _receive(source, SIZE)
     if save:
-        square, inside = tile(tl.where(source.present, SIZE, 0), SIZE, SIZE, BLOCK, BLOCK)
-        tl.store(saved + square, state, inside)
+        square, present = tile(tl.where(source.present, SIZE, 0), SIZE, SIZE, 64, 64)
+        tl.store(saved + square, state, present)
 
     for index in range(size):
         t = size - 1 - index if REVERSE else index
         r, w_log, k, v, a, b = [z.to(tl.float32) for z in upcoming]
         following = tl.maximum(t - 1, 0) if REVERSE else tl.minimum(t + 1, size - 1)
-        upcoming = [load_token(p, following, HEADS, SIZE, BLOCK) for p in inputs]
-        if REVERSE:
-            state += v[:, None] * r[None, :]
-            y_t, u_t = tl.sum(state * k[None, :], 1), tl.sum(state * b[None, :], 1)
-            state = state * tl.exp(w_log)[None, :] + u_t[:, None] * a[None, :]
-        else:
-            u_t = tl.sum(state * a[None, :], 1)
-            state = state * tl.exp(w_log)[None, :] + v[:, None] * k[None, :] + u_t[:, None] * b[None, :]
-            y_t = tl.sum(state * r[None, :], 1)
-        store_token(y, t, y_t, HEADS, SIZE)
+        upcoming = [tl.load(p + following * (HEADS * SIZE) + channel, inside, 0.0) for p in inputs]
+        token = r[None, :], w_log[None, :], k[None, :], v[:, None], a[None, :], b[None, :]
+        state, y_t, u_t = advance(state, token, REVERSE)
+        tl.store(y + t * (HEADS * SIZE) + channel, y_t.reshape(64), inside)
         if save:
-            store_token(u, t, u_t, HEADS, SIZE)
+            tl.store(u + t * (HEADS * SIZE) + channel, u_t.reshape(64), inside)
     _send(target, state, SIZE)
 
 
 @triton.jit
-def _receive(port: Port, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    offsets, mask = _state_tile(port, SIZE, BLOCK)
+def _receive(port: Port, SIZE: tl.constexpr) -> tl.tensor:
+    offsets, mask = _state_tile(port, SIZE)
     if port.relayed:
         while tl.atomic_add(port.flag, 0, sem="acquire") == 0:
             pass
-    state = tl.load(port.state + offsets, mask, 0.0, cache_modifier=".cg")
-    return from_pieces(state) if BLOCK == 64 else state
+    return from_pieces(tl.load(port.state + offsets, mask, 0.0, cache_modifier=".cg"))
 
 
 @triton.jit
 def _send(port: Port, state: tl.tensor, SIZE: tl.constexpr) -> None:
-    offsets, mask = _state_tile(port, SIZE, state.shape[0])
-    tl.store(port.state + offsets, to_pieces(state, 4) if state.shape[0] == 64 else state, mask)
+    offsets, mask = _state_tile(port, SIZE)
+    tl.store(port.state + offsets, to_pieces(state, 4), mask)
     if port.relayed:
         tl.debug_barrier()
         tl.atomic_xchg(port.flag, 1, sem="release")
 
 
 @triton.jit
-def _state_tile(port: Port, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def _state_tile(port: Port, SIZE: tl.constexpr) -> tl.tuple:
     """Offsets and mask of a state. Between programs its pieces lie one after another, which is quicker to move."""
-    rows = tl.where(port.present, SIZE, 0)
-    if BLOCK == 64:
-        offsets, mask = pieces(rows, SIZE, SIZE, 4)
-        offsets = tl.where(port.relayed, tile(0, 4, 4, 1024, 4)[0], offsets)
-    else:
-        offsets, mask = tile(rows, SIZE, SIZE, BLOCK, BLOCK)
-    return offsets, mask
+    offsets, mask = pieces(tl.where(port.present, SIZE, 0), SIZE, SIZE, 4)
+    return tl.where(port.relayed, tile(0, 4, 4, 1024, 4)[0], offsets), mask
 
 
 @functools.cache
@@ -301,35 +283,52 @@ def allocate(v: Tensor, sequences: int, has_initial: bool, has_final: bool, save
 
 
 def walk(
-    inputs: list[Tensor], state: Tensor | None, plan: Plan, has_final: bool, save: bool, reverse: bool
+    inputs: list[Tensor],
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    has_final: bool,
+    save: bool,
+    reverse: bool = False,
+    plan: Plan | None = None,
 ) -> list[Tensor | None]:
-    """Fills what `allocate` lists, from contiguous r, w_log, k, v, a and b.
+    """Fills what `allocate` lists, from r, w_log, k, v, a and b. It makes a `plan` if it needs one and is given none.
 
     In reverse, v is dy and `state` is the final state's gradient, and each output is a gradient too: y is dv.
     """
     v = inputs[3]
-    _, _, heads, size = v.shape
+    batch, length, heads, size = v.shape
     build = settings(v.dtype, size, v.device)
     dot = build.backward if reverse else build.forward
-    outputs = y, final, u, saved = allocate(v, plan.sequences, state is not None, has_final, save)
-    if final is not None and plan.length == 0:  # an empty sequence has no program
-        final.zero_() if state is None else final.copy_(state)
-    carry = v.new_empty(min(plan.sequences, plan.boundaries) * heads * build.block**2, dtype=torch.float32)
+    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    outputs = y, final, u, saved = allocate(v, sequences, state is not None, has_final, save)
     if not save:
         u = saved = _nothing(build.saved, v.device)
-    _walk_kernel[(plan.chunks * heads,)](
-        tuple(inputs), (y, u), carry if state is None else state.contiguous(), carry if final is None else final,
-        carry, saved, plan.table, plan.sequences, plan.length, plan.boundaries,
-        int(state is not None), int(has_final), int(save),
-        heads, size, build.block, dot, reverse,
-        num_warps=build.warps,
+    no_state = _nothing(torch.float32, v.device)
+    ends = no_state if state is None else state.contiguous(), no_state if final is None else final
+    tensors = tuple(x.contiguous() for x in inputs), (y, u), *ends, saved
+    switches = int(state is not None), int(has_final), int(save)
+
+    if dot is None:
+        rows, threads = warp_share(sequences * heads * size * build.block, build)
+        parts = -(-size * build.block // (8 * rows * threads))
+        offsets = _nothing(torch.int32, v.device) if cu_seqlens is None else cu_seqlens.contiguous()
+        launch(
+            token_walk_kernel, (batch if cu_seqlens is None else sequences + 2) * heads * parts, v,
+            *tensors, offsets, sequences, length if cu_seqlens is None else 0, batch * length, *switches,
+            heads, size, build.block, rows, threads, reverse,
+            num_warps=threads // 32,
+            maxnreg=255,  # or the assembler saves registers by putting each load just before its use
+        )  # fmt: skip
+        return outputs
+
+    plan = plan or schedule(v, cu_seqlens)
+    if final is not None and cu_seqlens is not None:  # an empty sequence has no program
+        final.zero_() if state is None else final.copy_(state)
+    carry = v.new_empty(min(sequences, plan.boundaries) * heads * 64**2, dtype=torch.float32)
+    launch(
+        _walk_kernel, plan.chunks * heads, v,
+        *tensors, carry, plan.table, sequences, plan.length, plan.boundaries, *switches,
+        heads, size, dot, reverse,
         maxnreg=build.registers if dot == tl.bfloat16 else None,
     )  # fmt: skip
     return outputs
-
-
-def forward(
-    inputs: list[Tensor], state: Tensor | None, cu_seqlens: Tensor | None, has_final: bool, save: bool
-) -> list[Tensor | None]:
-    with torch.cuda.device(inputs[0].get_device()):
-        return walk([x.contiguous() for x in inputs], state, schedule(inputs[0], cu_seqlens), has_final, save, False)

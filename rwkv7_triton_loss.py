@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .rwkv7_triton_launch import launch
 from .rwkv7_triton_math import tl, total, triton
 from .rwkv7_triton_mixing import blocks, row_tile
 
@@ -54,8 +55,9 @@ def log_sum_exp(logits: Tensor) -> Tensor:
     tokens, vocab = logits.shape
     totals = logits.new_empty(tokens, dtype=torch.float32)
     rows, block, warps = row_tile(min(vocab, LONGEST_PIECE), 32)
-    with torch.cuda.device_of(logits):
-        log_sum_exp_kernel[blocks(tokens, rows),](logits, totals, tokens, vocab, rows, block, num_warps=warps)
+    launch(
+        log_sum_exp_kernel, blocks(tokens, rows), logits, logits, totals, tokens, vocab, rows, block, num_warps=warps
+    )
     return totals
 
 
@@ -63,8 +65,6 @@ def logits_gradient(logits: Tensor, targets: Tensor, totals: Tensor, grad: Tenso
     tokens, vocab = logits.shape
     result = torch.empty_like(logits)
     rows, block, warps = row_tile(min(vocab, LONGEST_PIECE))
-    with torch.cuda.device_of(logits):
-        logits_gradient_kernel[blocks(tokens, rows) * blocks(vocab, block),](
-            logits, targets, totals, grad, result, tokens, vocab, rows, block, num_warps=warps
-        )
+    programs, tensors = blocks(tokens, rows) * blocks(vocab, block), (logits, targets, totals, grad, result)
+    launch(logits_gradient_kernel, programs, logits, *tensors, tokens, vocab, rows, block, num_warps=warps)
     return result

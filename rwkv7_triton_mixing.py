@@ -24,10 +24,6 @@ def row_tile(width: int, per_thread: int = 16, elements: int = 2048) -> tuple[in
     return rows, columns, min(rows * columns // (32 * per_thread), 8)
 
 
-def dense(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(x.contiguous() for x in tensors)
-
-
 @triton.jit
 def add_all(totals: tl.tuple, shares: tl.tuple) -> tuple:
     results = ()
@@ -45,7 +41,10 @@ def store_sums(
         tl.store(sums + start + channel, tl.sum(tiles[i], 0, keep_dims=True), inside)
 
 
-def weight_gradients(sums: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """Adds up the programs' sums, `[program, weight, channel]`."""
+def weight_gradients(sums: Tensor, weights: Sequence[Tensor], trained: bool) -> Sequence[Tensor | None]:
+    """Adds up the programs' sums, `[program, weight, channel]`, unless all the weights are frozen."""
+    if not trained:
+        return [None] * len(weights)
     dtype = functools.reduce(torch.promote_types, {weight.dtype for weight in weights})
-    return [grad.view(weight.shape) for grad, weight in zip(sums.sum(0).to(dtype), weights, strict=True)]
+    pairs = zip(sums.sum(0).to(dtype).view(-1, 1, 1, sums.shape[2]).unbind(), weights, strict=True)
+    return [grad if weight.ndim == 3 else grad.view_as(weight) for grad, weight in pairs]

@@ -1,12 +1,12 @@
 """The two stages around the WKV operator. A program takes one head of a few tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .rwkv7_remake import offer
+from .rwkv7_triton_launch import launch
 from .rwkv7_triton_math import (
     DECAY_RATE,
     centre,
@@ -19,7 +19,7 @@ from .rwkv7_triton_math import (
     wkv_inputs,
     wkv_output,
 )
-from .rwkv7_triton_mixing import add_all, blocks, dense, row_tile, store_sums, weight_gradients
+from .rwkv7_triton_mixing import add_all, blocks, row_tile, store_sums, weight_gradients
 
 SPAN = 64  # The tokens that a backward program sums the weights' gradients over.
 
@@ -96,7 +96,8 @@ def wkv_inputs_gradients(inputs: tl.tuple, weights: tl.tuple, grads: tl.tuple) -
     """The gradients of the inputs, and each token's share in those of the weights."""
     k, v, v_first, decay, rate, blend = inputs
     w0, a0, v0, k_k, k_a = weights
-    d_w_log, d_k, d_v, d_a, d_b = grads
+    d_w_log, d_k, d_v, d_a, d_b, d_bonus_k, d_bonus_v = grads  # The operator reads k and v, and so does the bonus.
+    d_k, d_v = d_k + d_bonus_k, d_v + d_bonus_v
     decay, rate, blend = tl.sigmoid(decay + w0), tl.sigmoid(rate + a0), tl.sigmoid(blend + v0)
     key = k * k_k
     scale = 1 / tl.maximum(tl.sqrt(total(key * key)), 1e-12)
@@ -168,72 +169,43 @@ def _launch(kernel: Any, like: Tensor, size: int, *args: Any) -> None:
     """Runs a forward kernel over the heads of `like`, `[B, T, C]`."""
     batch, length, width = like.shape
     rows, block, warps = row_tile(size, 8)
-    with torch.cuda.device_of(like):
-        kernel[blocks(batch * length, rows) * (width // size),](
-            *args, batch * length, width, size, rows, block, num_warps=warps
-        )
+    programs = blocks(batch * length, rows) * (width // size)
+    launch(kernel, programs, like, *args, batch * length, width, size, rows, block, num_warps=warps)
 
 
-def _gradients(inputs: tuple, weights: tuple, grads: tuple, size: int, eps: float | None) -> tuple[Tensor, ...]:
-    """Those of the inputs, then those of the weights."""
+def operator_inputs(size: int, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """`w_log, k, v, a, b`, from `k, v, v_first` and three gates, with the gates' biases, `k_k` and `k_a`."""
+    k = inputs[0]
+    batch, length, width = k.shape
+    w_log = k.new_empty(batch, length, width // size, size, dtype=torch.float32)
+    outputs = w_log, *(torch.empty_like(w_log, dtype=k.dtype) for _ in range(4))
+    _launch(wkv_inputs_kernel, k, size, tuple(inputs), tuple(weights), outputs)
+    return outputs
+
+
+def gated_output(eps: float, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """From `y, r, k, v` and the gate, with the group norm's weight and bias, and `r_k`."""
+    batch, length, heads, size = inputs[0].shape
+    output = inputs[4].new_empty(batch, length, heads * size)
+    _launch(wkv_output_kernel, output, size, tuple(inputs), tuple(weights), output, eps)
+    return output
+
+
+def stage_gradients(
+    inputs: tuple, weights: Sequence[Tensor], trained: bool, grads: tuple, size: int, eps: float | None = None
+) -> tuple[tuple[Tensor, ...], Sequence[Tensor | None]]:
+    """Those of either stage's inputs and, if they are `trained`, of its weights. Only the second stage has an `eps`."""
     like = inputs[-1]
-    batch, length, width = like.shape
+    width = like.shape[-1]
+    tokens = like.numel() // width
     rows, block, warps = row_tile(size, 4, 256)
     span = max(SPAN, rows)
     d_inputs = tuple(map(torch.empty_like, inputs))
-    sums = like.new_empty(blocks(batch * length, span), len(weights), width, dtype=torch.float32)
-    with torch.cuda.device_of(like):
-        heads_backward_kernel[len(sums) * (width // size),](
-            *(inputs, weights, dense(grads), d_inputs, sums),
-            *(eps, span, batch * length, width, size, rows, block),
-            num_warps=warps,
-        )
-    return *d_inputs, *weight_gradients(sums, weights)
-
-
-class WkvInputs(torch.autograd.Function):
-    """Takes `k, v, v_first` and the three gates, then the gates' biases, `k_k` and `k_a`."""
-
-    @staticmethod
-    def plain(size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        k = tensors[0]
-        batch, length, width = k.shape
-        w_log = k.new_empty(batch, length, width // size, size, dtype=torch.float32)
-        outputs = w_log, *(torch.empty_like(w_log, dtype=k.dtype) for _ in range(4))
-        _launch(wkv_inputs_kernel, k, size, tensors[:6], tensors[6:], outputs)
-        return outputs
-
-    @staticmethod
-    def forward(ctx: Any, size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(*tensors)
-        offer(ctx, 5, lambda ctx: WkvInputs.plain(size, *ctx.saved_tensors))
-        return WkvInputs.plain(size, *tensors)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple:
-        tensors = ctx.saved_tensors
-        return None, *_gradients(tensors[:6], tensors[6:], grads, grads[0].shape[-1], None)
-
-
-class WkvOutput(torch.autograd.Function):
-    """Takes `y, r, k, v` and the gate, then the group norm's weight and bias, and `r_k`."""
-
-    @staticmethod
-    def plain(eps: float, *tensors: Tensor) -> Tensor:
-        output = torch.empty_like(tensors[4])
-        _launch(wkv_output_kernel, output, tensors[0].shape[-1], tensors[:5], tensors[5:], output, eps)
-        return output
-
-    @staticmethod
-    def forward(ctx: Any, eps: float, *tensors: Tensor) -> Tensor:
-        ctx.save_for_backward(*tensors)
-        ctx.eps = eps
-        offer(ctx, 1, lambda ctx: [WkvOutput.plain(eps, *ctx.saved_tensors)])
-        return WkvOutput.plain(eps, *tensors)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple:
-        tensors = ctx.saved_tensors
-        return None, *_gradients(tensors[:5], tensors[5:], (grad,), tensors[0].shape[-1], ctx.eps)
+    sums = like.new_empty(blocks(tokens, span), len(weights), width, dtype=torch.float32)
+    launch(
+        *(heads_backward_kernel, sums.shape[0] * (width // size), like),
+        *(inputs, tuple(weights), grads, d_inputs, sums),
+        *(eps, span, tokens, width, size, rows, block),
+        num_warps=warps,
+    )
+    return d_inputs, weight_gradients(sums, weights, trained)

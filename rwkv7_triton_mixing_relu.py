@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .rwkv7_reference_mixing import FP16_SAFE_ROOT
+from .rwkv7_triton_launch import launch
 from .rwkv7_triton_math import load, tl, triton
 from .rwkv7_triton_mixing import blocks, row_tile
 
@@ -62,8 +63,7 @@ def _launch(kernel: Any, x: Tensor, *args: Tensor | None) -> None:
     width = x.shape[-1]
     tokens = x.numel() // width
     rows, block, warps = row_tile(width)
-    with torch.cuda.device_of(x):
-        kernel[blocks(tokens, rows),](x, *args, tokens, width, rows, block, num_warps=warps)
+    launch(kernel, blocks(tokens, rows), x, x, *args, tokens, width, rows, block, num_warps=warps)
 
 
 class SquaredRelu(torch.autograd.Function):

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .rwkv7_remake import offer
+from .rwkv7_triton_launch import INTERPRETED, launch
 from .rwkv7_triton_math import centre, load, prefetch, standardize, standardize_backward, tl, triton
-from .rwkv7_triton_mixing import add_all, blocks, dense, row_tile, store_sums, weight_gradients
+from .rwkv7_triton_mixing import add_all, blocks, row_tile, store_sums, weight_gradients
 
 SPAN = 32  # The rows that a backward program sums the weights' gradients over.
 RUN_TIME = ("offsets", "tokens", "sequences", "length", "resumes")
@@ -117,7 +118,17 @@ def prefetch_rows(
         prefetch(tensors[i] + first.to(tl.int64) * WIDTH + place, wanted)
 
 
-@triton.jit(do_not_specialize=RUN_TIME)
+@triton.jit
+def add_now(total: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """`total + x * y`. The compiler would put it off to the end of the loop, and spill to keep every `x` until then."""
+    if not INTERPRETED:
+        total = tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [x, y, total], tl.float32, False, 1)
+    else:
+        total += x * y
+    return total
+
+
+@triton.jit(do_not_specialize=(*RUN_TIME, "continues"))
 def norm_shift_mix_backward_kernel(
     summed: tl.tensor,
     weight: tl.tensor,
@@ -136,12 +147,12 @@ def norm_shift_mix_backward_kernel(
     sequences: tl.tensor,
     length: tl.tensor,
     resumes: tl.tensor,
+    continues: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     """A row collects from its own blends and its successor's. After the tokens come the rows of `previous`."""
     channel = channels(BLOCK)
@@ -156,7 +167,7 @@ def norm_shift_mix_backward_kernel(
         real = row < tokens
         places, mask = row.to(tl.int64) * WIDTH + channel, real & inside
         x, d_residual = load(summed + places, mask), load(d_summed + places, mask)
-        if PREFETCH:  # The sums fill the registers, so too few programs run at once to hide memory's latency.
+        if not INTERPRETED:  # The sums fill the registers, so too few programs run at once to hide memory's latency.
             prefetch_rows((summed, d_summed), first + ROWS, tl.minimum(stop, tokens), WIDTH, ROWS, BLOCK)
             prefetch_rows(d_blends, first + ROWS + 1, tl.minimum(stop + 1, tokens), WIDTH, ROWS, BLOCK)
 
@@ -167,7 +178,7 @@ def norm_shift_mix_backward_kernel(
         feeds = tl.where(real, ~cut_off, start < end) & (successor < tokens)
         closes = (successor == end) & tl.where(real, start < end, sequence < sequences)
         state = sequence.to(tl.int64) * WIDTH + channel
-        d_x = load(d_last + state, closes & inside)
+        d_x = load(d_last + state, closes & (sequence < sequences * continues) & inside)
         resumed = load(previous + state, ~real & (sequence < sequences * resumes) & inside)
 
         centred, scale = centre(x, inside, WIDTH, EPS)
@@ -177,12 +188,12 @@ def norm_shift_mix_backward_kernel(
         for i in tl.static_range(len(mixers)):
             own = load(d_blends[i] + places, mask)
             step = load(d_blends[i] + successor.to(tl.int64) * WIDTH + channel, feeds & inside) - own
-            d_x += own + step * load(mixers[i] + channel, inside)
-            shares += (step * x,)  # type: ignore[assignment]
+            d_x = add_now(d_x + own, step, load(mixers[i] + channel, inside))
+            shares += (add_now(d_weights[i], step, x),)  # type: ignore[assignment]
         tl.store(d_previous + state, d_x, ~real & (sequence < sequences) & inside)
 
         d_x = tl.where(real, d_x, 0.0)
-        d_weights = add_all(d_weights, shares + (d_x * standard, d_x))  # noqa: RUF005
+        d_weights = shares + add_all(d_weights[len(mixers) :], (d_x * standard, d_x))
         d_residual += standardize_backward(d_x * load(weight + channel, inside), standard, scale, WIDTH)
         tl.store(d_hidden + places, d_residual, mask)
         if d_update is not None:
@@ -217,21 +228,22 @@ def forward(
     blends = tuple(torch.empty_like(hidden, dtype=dtype) for _ in mixers)
     last = hidden.new_empty(sequences, width)
     rows, block, warps = row_tile(width)
-    with torch.cuda.device_of(hidden):
-        norm_shift_mix_kernel[blocks(tokens + sequences, rows),](
-            *(hidden, update, weight, bias, mixers, last if previous is None else previous),
-            *(summed, blends, last),
-            *(offsets, tokens, sequences, length, int(previous is not None)),
-            *(eps, width, rows, block),
-            num_warps=warps,
-        )
+    launch(
+        *(norm_shift_mix_kernel, blocks(tokens + sequences, rows), hidden),
+        *(hidden, update, weight, bias, mixers, last if previous is None else previous),
+        *(summed, blends, last),
+        *(offsets, tokens, sequences, length, int(previous is not None)),
+        *(eps, width, rows, block),
+        num_warps=warps,
+    )
     return *blends, summed, last
 
 
 def backward(
-    grads: tuple[Tensor, ...],
+    grads: tuple[Any, ...],
     eps: float,
-    update_dtype: torch.dtype | None,
+    dtypes: tuple[torch.dtype, torch.dtype | None],
+    trained: bool,
     summed: Tensor,
     cu_seqlens: Tensor | None,
     previous: Tensor | None,
@@ -239,27 +251,32 @@ def backward(
     weight: Tensor,
     *mixers: Tensor,
 ) -> tuple[Tensor | None, ...]:
-    """Returns a gradient for each of `forward`'s tensors."""
+    """A gradient for each of `forward`'s tensors. `dtypes` are those of the blends and of the update."""
     offsets, tokens, sequences, length = _layout(summed, cu_seqlens)
     width = summed.shape[-1]
-    d_blends, d_summed, d_last = grads[:-2], *grads[-2:]
-    d_hidden, d_previous = torch.empty_like(summed), torch.empty_like(d_last)
-    d_update = None if update_dtype is None else torch.empty_like(summed, dtype=update_dtype)
+    d_blends = tuple(_or_zeros(grad, summed, dtypes[0]) for grad in grads[:-2])
+    d_summed, d_last = _or_zeros(grads[-2], summed, summed.dtype), grads[-1]
+    d_hidden, d_previous = torch.empty_like(summed), summed.new_empty(sequences, width)
+    d_update = None if dtypes[1] is None else torch.empty_like(summed, dtype=dtypes[1])
     rows, block, warps = row_tile(width, 8, 1024)
     span = max(SPAN, rows)
     sums = summed.new_empty(blocks(tokens + sequences, span), len(mixers) + 2, width)
-    with torch.cuda.device_of(summed):
-        norm_shift_mix_backward_kernel[len(sums),](
-            *(summed, weight, bias, mixers, d_last if previous is None else previous),
-            *(d_blends, d_summed, d_last),
-            *(d_hidden, d_update, d_previous, sums),
-            *(offsets, tokens, sequences, length, int(previous is not None)),
-            *(eps, width, rows, block, span, not summed.is_cpu),
-            num_warps=warps,
-        )
-    *d_mixers, d_weight, d_bias = weight_gradients(sums, [*mixers, weight, weight])
+    launch(
+        *(norm_shift_mix_backward_kernel, sums.shape[0], summed),
+        *(summed, weight, bias, mixers, d_previous if previous is None else previous),
+        *(d_blends, d_summed, d_previous if d_last is None else d_last.contiguous()),
+        *(d_hidden, d_update, d_previous, sums),
+        *(offsets, tokens, sequences, length, int(previous is not None), int(d_last is not None)),
+        *(eps, width, rows, block, span),
+        num_warps=warps,
+    )
+    *d_mixers, d_weight, d_bias = weight_gradients(sums, [*mixers, weight, weight], trained)
     optional = None if previous is None else d_previous, None if bias is None else d_bias
     return d_update, d_hidden, None, *optional, d_weight, *d_mixers
+
+
+def _or_zeros(grad: Tensor | None, like: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(like, dtype=dtype) if grad is None else grad.contiguous()
 
 
 class NormShiftMix(torch.autograd.Function):
@@ -269,11 +286,12 @@ class NormShiftMix(torch.autograd.Function):
     def forward(ctx: Any, eps: float, dtype: torch.dtype, update: Tensor | None, hidden: Tensor, *rest: Any) -> tuple:
         *blends, summed, last = forward(eps, dtype, update, hidden, *rest)
         ctx.save_for_backward(summed, *rest)
-        ctx.settings = eps, None if update is None else update.dtype
-        offer(ctx, len(blends), lambda ctx: forward(eps, dtype, None, *ctx.saved_tensors))
+        ctx.set_materialize_grads(False)  # The shift state rarely has one.
+        ctx.settings = eps, (dtype, None if update is None else update.dtype), any(ctx.needs_input_grad[6:])
+        offer(ctx, len(blends), lambda saved: forward(eps, dtype, None, *saved))
         return *blends, summed, last
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple:
-        return None, None, *backward(dense(grads), *ctx.settings, *ctx.saved_tensors)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple:
+        return None, None, *backward(grads, *ctx.settings, *ctx.saved_tensors)

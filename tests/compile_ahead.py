@@ -5,21 +5,32 @@ def launch(width):                      # at module level; makes "meta" tensors 
 
 for kernel in compile_ahead(75, launch, 768):
     assert kernel.shared <= SHARED_MEMORY[75] and kernel.spills == 0
+
+With a GPU, `running_as(75)` runs what that card would select.
 """
 
 import contextlib
 import functools
+import importlib
 import multiprocessing
 import os
+import pkgutil
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import torch
+
+import rwkv7
+from rwkv7.rwkv7_step_settings import Card
+
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # a program's
+MEMORY = {75: 15, 80: 40, 86: 24, 89: 24, 90: 80, 120: 32}  # GiB
 PROCESSORS = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132, 120: 170}
 
 
@@ -37,6 +48,52 @@ def compile_ahead(capability, function, *args):
     It runs in a second process, because one that has imported Triton as an interpreter cannot compile.
     """
     return _worker().submit(_compile, capability, function, args).result()
+
+
+@contextlib.contextmanager
+def _posing_as(capability):
+    """`torch.cuda` describes that card, so the launchers choose its kernels."""
+    from rwkv7.rwkv7_triton_chunk import settings
+
+    properties = SimpleNamespace(
+        major=capability // 10,
+        minor=capability % 10,
+        multi_processor_count=PROCESSORS[capability],
+        shared_memory_per_block_optin=SHARED_MEMORY[capability],
+        total_memory=MEMORY[capability] << 30,
+    )
+    with (  # A mock would record every call, which a benchmark would feel.
+        mock.patch("torch.cuda.get_device_capability", lambda device=None: divmod(capability, 10)),  # noqa: PT008
+        mock.patch("torch.cuda.get_device_properties", lambda device=None: properties),  # noqa: PT008
+        contextlib.ExitStack() as stack,
+    ):
+        settings.cache_clear()
+        stack.callback(settings.cache_clear)
+        yield
+
+
+def can_run_as(capability):
+    """Whether the GPU that is here has that card's instructions and shared memory."""
+    card = Card.of(torch.device("cuda"))
+    return card.capability >= min(capability, 90) and card.shared_memory >= SHARED_MEMORY[capability]
+
+
+@contextlib.contextmanager
+def running_as(capability):
+    """That card's kernels and tiles run on the GPU that is here. Only sm90's use Hopper's own matrix instructions."""
+    from triton.runtime import JITFunction, driver
+
+    target = driver.active.get_current_target()
+    names = [module.name for module in pkgutil.iter_modules(rwkv7.__path__) if module.name.startswith("rwkv7_triton")]
+    members = [x for name in names for x in vars(importlib.import_module(f"rwkv7.{name}")).values()]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(driver.active, "get_current_target", return_value=target))
+        stack.enter_context(_posing_as(capability))
+        if capability != 90:
+            stack.enter_context(mock.patch.dict(os.environ, DISABLE_MMA_V3="1"))
+            for kernel in [x for x in members if isinstance(x, JITFunction)]:  # Their builds ignore that variable.
+                stack.enter_context(mock.patch.object(kernel, "device_caches", defaultdict(kernel.create_binder)))
+        yield
 
 
 @contextlib.contextmanager
@@ -59,17 +116,13 @@ def compiling_for(capability):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    properties = SimpleNamespace(
-        major=capability // 10,
-        minor=capability % 10,
-        multi_processor_count=PROCESSORS[capability],
-        shared_memory_per_block_optin=SHARED_MEMORY[capability],
-    )
     with (
         mock.patch.object(driver, "_active", card),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch("torch.cuda.get_device_capability", return_value=divmod(capability, 10)),
-        mock.patch("torch.cuda.get_device_properties", return_value=properties),
+        mock.patch("rwkv7.rwkv7_kernels.why_no_triton", return_value=None),
+        mock.patch("torch.is_autocast_enabled", return_value=False),  # which refuses meta tensors
+        mock.patch.object(torch.Tensor, "is_meta", False),  # or the model would take its weights to be offloaded
+        _posing_as(capability),
     ):
         yield kernels
 

@@ -1,8 +1,10 @@
 """Each fused stage against its PyTorch twin: results, every gradient by itself, and what is kept in between."""
 
 import gc
+import importlib
 import random
 import weakref
+from itertools import chain
 
 import pytest
 import torch
@@ -10,11 +12,12 @@ from compile_ahead import SHARED_MEMORY, compile_ahead
 from helpers import error, random_ids, random_model
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from rwkv7 import Rwkv7Config, rwkv7_mixing
+from rwkv7 import Rwkv7Cache, Rwkv7Config, rwkv7_mixing
 from rwkv7.loss_rwkv7 import causal_lm_loss
 from rwkv7.modeling_rwkv7 import Rwkv7GroupNorm, Rwkv7LayerNorm
 
 pytest.importorskip("triton")
+heads = importlib.import_module("rwkv7.rwkv7_triton_mixing_heads")
 
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
@@ -48,6 +51,16 @@ def assert_twins_agree(stage, inputs, dtype):
         assert all(map(torch.equal, stage("triton"), fused))
     if fused[0].is_cuda:
         assert all(map(torch.equal, run("triton"), fused))
+
+
+def differentiable(forward_launcher, backward_launcher, *tensors):
+    """A stage's two launchers, joined for autograd."""
+
+    class Stage(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, *_: forward_launcher())
+        backward = staticmethod(lambda ctx, *grads: tuple(chain(*backward_launcher(grads))))
+
+    return Stage.apply(*tensors)
 
 
 def check_norm_shift_mix(device, dtype, shape, mixers, offsets=None, resumes=True, bias=True):
@@ -91,26 +104,42 @@ def test_wkv_inputs(device, dtype, width, size):
     k, v, v_first, *gates = inputs = leaves(6, 2, 35, width, device=device, dtype=dtype)
     *biases, k_k, k_a = weights = leaves(5, 1, 1, width, device=device, dtype=dtype)
     gates[0].data[0] *= 20  # both extremes of decay
-    assert_twins_agree(
-        lambda backend: rwkv7_mixing.wkv_inputs(k, v, v_first, gates, biases, k_k, k_a, size, backend),
-        inputs + weights,
-        dtype,
-    )
+
+    def backward(grads):
+        d_w_log, d_k, d_v, d_a, d_b = grads  # The gradients of k and v each come in two parts.
+        parts = d_w_log, 2 * d_k, 2 * d_v, d_a, d_b, -d_k, -d_v
+        return heads.stage_gradients(tuple(inputs), weights, True, parts, size)
+
+    def stage(backend):
+        def forward():
+            return rwkv7_mixing.wkv_inputs(k, v, v_first, gates, biases, k_k, k_a, size, backend)
+
+        return forward() if backend == "torch" else differentiable(forward, backward, *inputs, *weights)
+
+    assert_twins_agree(stage, inputs + weights, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("width", "size"), SHAPES)
 def test_wkv_output(device, dtype, width, size):
     norm = randomized(Rwkv7GroupNorm(Rwkv7Config(hidden_size=width, head_dim=size), 0), device, dtype)
-    heads = leaves(4, 35, 2, width // size, size, device=device, dtype=dtype)
+    rows = leaves(4, 35, 2, width // size, size, device=device, dtype=dtype)
     (gate,) = leaves(1, 2, 35, width, device=device, dtype=dtype)
     (r_k,) = leaves(1, width // size, size, device=device, dtype=dtype)
-    strided = [x.transpose(0, 1) for x in heads]
-    assert_twins_agree(
-        lambda backend: [rwkv7_mixing.wkv_output(*strided, gate, norm, r_k, backend)],
-        [*heads, gate, r_k, *norm.parameters()],
-        dtype,
-    )
+    weights = [*norm.parameters(), r_k]
+
+    def stage(backend):
+        inputs = *(x.transpose(0, 1) for x in rows), gate
+
+        def forward():
+            return rwkv7_mixing.wkv_output(*inputs, norm, r_k, backend)
+
+        def backward(grads):
+            return heads.stage_gradients(tuple(x.contiguous() for x in inputs), weights, True, grads, size, norm.eps)
+
+        return [forward() if backend == "torch" else differentiable(forward, backward, *inputs, *weights)]
+
+    assert_twins_agree(stage, [*rows, gate, *weights], dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -170,6 +199,22 @@ def test_a_hooked_norm_is_called(device, name):
     assert error(model(ids).logits, expected) < 1e-5 < 0.1 < error(plain, expected)
 
 
+@pytest.mark.parametrize("trained", ["a1", "g2", "r_k", "x_w", "att.output"])
+def test_one_weight_trained_alone_and_only_through_the_state(device, trained):
+    model = random_model(device, num_hidden_layers=2, hidden_size=64, intermediate_size=64)
+    weights = [
+        weight for name, weight in model.named_parameters() if weight.requires_grad_(trained in name).requires_grad
+    ]
+    ids = random_ids(model, 1, 4)
+
+    def gradient(backend):
+        model.config.backend = backend
+        model(ids, cache=(cache := Rwkv7Cache()))
+        return torch.autograd.grad(cache.states[-1][1].square().sum(), weights[0])[0]
+
+    assert error(gradient("triton"), gradient("torch")) < 1e-4
+
+
 def watch_inputs(modules):
     """Weak references to the memory of each module's input."""
     storages = []
@@ -183,21 +228,23 @@ def test_cheap_results_are_remade_instead_of_kept(device, monkeypatch):
     block, ids = model.rwkv7.blocks[0], random_ids(model, 1, 20)
     cheap = watch_inputs([block.att.receptance, block.att.key, block.att.value, block.att.output, block.ffn.key])
 
-    def wkv_inputs(k, v, v_first, gates, *rest):
-        results = rwkv7_mixing.wkv_inputs(k, v, v_first, gates, *rest)
-        cheap.extend(weakref.ref(x.untyped_storage()) for x in (*gates, *results))
+    def operator_inputs(size, inputs, weights):
+        results = heads.operator_inputs(size, inputs, weights)
+        cheap.extend(weakref.ref(x.untyped_storage()) for x in (*inputs[3:], *results))
         return results
 
-    monkeypatch.setattr("rwkv7.modeling_rwkv7.wkv_inputs", wkv_inputs)
+    monkeypatch.setattr("rwkv7.rwkv7_triton_mixing_training.operator_inputs", operator_inputs)
     loss = model(ids, labels=ids).loss
     gc.collect()
     assert [storage() is None for storage in cheap] == [True] * 13
     remade = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    assert all(storage() is None for storage in cheap)
     assert all(map(torch.equal, remade, torch.autograd.grad(loss, list(model.parameters()))))
 
+    del cheap[13:]
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):  # The caller's hooks win.
         loss = model(ids, labels=ids).loss
-    assert [storage() is None for storage in cheap[13:]] == [False] * 13
+    assert [storage() is None for storage in cheap[13:]] == [False] * 3 + [True] * 8 + [False] * 2
     assert all(map(torch.equal, remade, torch.autograd.grad(loss, list(model.parameters()))))
 
 
@@ -224,7 +271,6 @@ def launch_all(width, dtype):
     """Every kernel, forward and backward, on three layouts."""
     from rwkv7.loss_rwkv7 import CrossEntropy
     from rwkv7.rwkv7_triton_loss import log_sum_exp, logits_gradient
-    from rwkv7.rwkv7_triton_mixing_heads import WkvInputs, WkvOutput
     from rwkv7.rwkv7_triton_mixing_relu import SquaredRelu
     from rwkv7.rwkv7_triton_mixing_shift import NormShiftMix
 
@@ -238,11 +284,13 @@ def launch_all(width, dtype):
         outputs = [
             *NormShiftMix.apply(1e-5, dtype, None, hidden, *cut, *[weight] * 8),
             *NormShiftMix.apply(1e-5, dtype, x, hidden, *cut, *[weight] * 3),
-            *WkvInputs.apply(64, *[x] * 6, *[weight] * 5),
-            WkvOutput.apply(1e-5, *[x.unflatten(2, (-1, 64))] * 4, x, *[weight] * 3),
             SquaredRelu.apply(empty(batch, length, 4 * width))[0],
             CrossEntropy.apply(empty(length, 65536), empty(length, dtype=torch.long), log_sum_exp, logits_gradient),
         ]
+        results = heads.operator_inputs(64, [x] * 6, [weight] * 5)
+        heads.stage_gradients((x,) * 6, [weight] * 5, True, (*results, x, x), 64)
+        heads.gated_output(1e-5, (*results[1:], x), [weight] * 3)
+        heads.stage_gradients((x,) * 5, [weight] * 3, True, (x,), 64, 1e-5)
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
 
 

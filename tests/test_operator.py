@@ -1,10 +1,12 @@
 """The operator's results and gradients, on both backends, against the float64 recurrence."""
 
+import contextlib
 import functools
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
+from compile_ahead import can_run_as, running_as
 from helpers import error
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -14,7 +16,13 @@ from rwkv7.rwkv7_kernels import recurrent_forward, rwkv7
 
 # Relative L2 error of the outputs and of the gradients.
 BOUNDS = {torch.float32: (1e-5, 2e-5), torch.float16: (1e-3, 8e-3), torch.bfloat16: (5e-3, 8e-3)}
-CASES = ["torch-float32", "triton-float32", "triton-float16", pytest.param("triton-bfloat16", marks=pytest.mark.gpu)]
+ON_A_GPU = ["triton-bfloat16", "triton-float16-75", "triton-bfloat16-75", "triton-bfloat16-86"]  # as that card would
+CASES = [
+    "torch-float32",
+    "triton-float32",
+    "triton-float16",
+    *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_A_GPU),
+]
 HEADS = (
     2 if torch.cuda.is_available() else 1
 )  # each count of heads is a compilation, and each head slows the interpreter
@@ -22,8 +30,11 @@ HEADS = (
 
 @pytest.fixture(params=CASES)
 def case(request, device):
-    backend, dtype = request.param.split("-")
-    return backend, functools.partial(draw, dtype=getattr(torch, dtype), device=device)
+    backend, dtype, *card = request.param.split("-")
+    if card and not can_run_as(int(card[0])):
+        pytest.skip(f"needs a GPU that can do what sm{card[0]} does")
+    with running_as(int(card[0])) if card else contextlib.nullcontext():
+        yield backend, functools.partial(draw, dtype=getattr(torch, dtype), device=device)
 
 
 def check(backend, inputs, offsets=None):
@@ -66,17 +77,21 @@ def test_head_sizes(backend, device, size, dtype):
 
 @pytest.mark.parametrize("repeated", [False, True])
 @pytest.mark.parametrize("w_log", [0.0, -0.6065])
-@pytest.mark.parametrize("name", [name for name in CASES if name != "triton-float32"])
-def test_the_models_extremes_of_decay(name, device, w_log, repeated):
-    backend, dtype = name.split("-")
+def test_the_models_extremes_of_decay(case, device, w_log, repeated):
+    backend, inputs = case
     rows = 32 if device == "cuda" else 1  # a head of repeated tokens is a single sample of bf16's rounding
-    check(backend, draw(rows, 130, dtype=getattr(torch, dtype), device=device, w_log=w_log, repeated=repeated))
+    check(backend, inputs(rows, 130, HEADS, w_log=w_log, repeated=repeated))
 
 
 def test_strong_decay(case):
     """The gradient of w_log is as small as the decay, so any cancellation in it would show."""
     backend, inputs = case
     check(backend, inputs(1, 11, w_log=-8.0))
+
+
+@pytest.mark.parametrize("w_log", [-0.99, -1.01, -3.0])
+def test_either_side_of_the_strongest_decay_that_is_summed(device, w_log):
+    check("triton", draw(1, 64 if w_log > -1 else 12, HEADS, device=device, w_log=w_log))
 
 
 @pytest.mark.parametrize("w_log", [-50.0, -1e4, -torch.inf])
@@ -116,6 +131,11 @@ def test_any_packing(backend, device, lengths):
     """The first and last lengths belong to no sequence."""
     *offsets, total = accumulate(lengths)
     check(backend, draw(1, total, HEADS, dtype=torch.float16, device=device), offsets)
+
+
+def test_sequences_of_several_chunks_packed(case):
+    backend, inputs = case
+    check(backend, inputs(1, 140, HEADS), [3, 70, 70, 137])
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

@@ -5,23 +5,21 @@ import torch
 from compile_ahead import SHARED_MEMORY, compile_ahead
 
 # Bytes of stack a thread, for the two walks and for the gradient kernel, with the worst of Triton 3.6 and 3.9.
-SPILLS = {75: (32, 0), 80: (768, 3072), 86: (768, 3072), 90: (160, 320)}
+SPILLS = {75: (0, 32), 80: (768, 1536), 86: (768, 1536), 90: (160, 320)}
 
 
 def launch(dtype, shapes):
     """Forward and backward for each (batch, length, packed sequences, with states), with the model's FP32 `w_log`."""
-    from rwkv7.rwkv7_triton_chunk import settings
     from rwkv7.rwkv7_triton_chunk_backward import backward
-    from rwkv7.rwkv7_triton_chunk_walk import forward
+    from rwkv7.rwkv7_triton_chunk_walk import walk
 
-    settings.cache_clear()
     for batch, length, packed, stateful in shapes:
         inputs = [torch.empty(batch, length, 32, 64, dtype=dtype, device="meta")] * 6
         inputs[1] = inputs[1].float()
         cu_seqlens = torch.empty(packed + 1, dtype=torch.int32, device="meta") if packed else None
         state = torch.empty(packed or batch, 32, 64, 64, device="meta") if stateful else None
-        forward(inputs, state, cu_seqlens, stateful, save=False)
-        y, _, u, saved = forward(inputs, state, cu_seqlens, stateful, save=True)
+        walk(inputs, state, cu_seqlens, stateful, save=False)
+        y, _, u, saved = walk(inputs, state, cu_seqlens, stateful, save=True)
         backward(inputs, u, saved, y, state, cu_seqlens, stateful)
 
 

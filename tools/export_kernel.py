@@ -19,7 +19,8 @@ __all__ = ["is_available", "recurrent_forward", "rwkv7"]
 
 
 def export(folder: Path) -> None:
-    sources = [ROOT / "rwkv7_kernels.py", ROOT / "rwkv7_reference.py", *sorted(ROOT.glob("rwkv7_triton_chunk*.py"))]
+    sources = [ROOT / f"rwkv7_{name}.py" for name in ("kernels", "reference", "triton_launch")]
+    sources += sorted(ROOT.glob("rwkv7_triton_chunk*.py"))
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:7]
     for backend in ("cuda", "cpu"):  # the same files: the operator chooses its backend by itself
         variant = folder / "build" / f"torch-{backend}"
