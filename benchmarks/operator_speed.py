@@ -86,6 +86,11 @@ def table(title: str, run: Callable[..., list[Tensor]], moved: int, args: argpar
         )
 
 
+def tables(args: argparse.Namespace) -> None:
+    table("Forward", forward, 7, args)
+    table("Forward + backward", forward_backward, 20, args)
+
+
 def packing(dtype: torch.dtype) -> None:
     rows = draw(8, 4096, 32, dtype)
     row = [x.flatten(0, 1)[None] for x in rows]
@@ -118,8 +123,7 @@ def main() -> None:
         parser.error("this benchmark needs an NVIDIA GPU and Triton")
     torch.manual_seed(0)
     print(f"{hardware()}, {args.dtype}, {limits().bytes_per_second / 1e12:.2f} TB/s")
-    table("Forward", forward, 7, args)
-    table("Forward + backward", forward_backward, 20, args)
+    tables(args)
     packing(getattr(torch, args.dtype))
     host_time(getattr(torch, args.dtype))
 
