@@ -1,4 +1,4 @@
-"""The pip-installable peers, given our model's weights and the two calls that `speed.py` makes."""
+"""The pip-installable peers, given our model's weights and the calls that the benchmarks make."""
 
 import contextlib
 import io
@@ -51,28 +51,33 @@ def rwkv7_hf(model: Rwkv7ForCausalLM, pth: Path) -> torch.nn.Module:
     return peer.to(model.device)
 
 
-def fla(model: Rwkv7ForCausalLM, pth: Path) -> torch.nn.Module:
+def original_weights(model: Rwkv7ForCausalLM) -> dict[str, Tensor]:
+    return {original_name(key): x for key, x in model.state_dict().items()}
+
+
+def fla(model: Rwkv7ForCausalLM) -> torch.nn.Module:
+    """It shares the weights' memory wherever their layout is the same."""
     from fla.models.rwkv7 import RWKV7Config, RWKV7ForCausalLM
 
     sizes = {k: v for k, v in model.config.to_dict().items() if k.endswith(("_size", "_dim", "_layers"))}
     with torch.device("meta"):
         peer = RWKV7ForCausalLM(RWKV7Config(**sizes, eos_token_id=None))
-    weights, theirs = torch.load(pth, mmap=True), {}
+    weights, theirs = original_weights(model), {}
     for name, tensor in peer.state_dict().items():
         ours = weights[next(translate(name, tensor))[0]]
         theirs[name] = (ours.T if "_lora." in name and ours.ndim == 2 else ours).reshape(tensor.shape).contiguous()
     peer.load_state_dict(theirs, assign=True)
-    return peer.to(model.device).eval()
+    return peer.eval()
 
 
 def installed_peers(model: Rwkv7ForCausalLM) -> Iterator[tuple[str, Callable]]:
     """fla comes last, because importing it takes over the Auto classes."""
     builders: dict[str, Callable] = {"rwkv": PypiRwkv} if hasattr(torch.jit, "script_method") else {}
-    builders |= {"rwkv7_hf": rwkv7_hf} | ({"fla": fla} if model.device.type == "cuda" else {})
+    builders |= {"rwkv7_hf": rwkv7_hf} | ({"fla": lambda model, _: fla(model)} if model.device.type == "cuda" else {})
     for name in filter(find_spec, builders):
         with tempfile.TemporaryDirectory() as folder:
             pth = Path(folder) / "model.pth"
-            torch.save({original_name(key): x.cpu() for key, x in model.state_dict().items()}, pth)
+            torch.save({key: x.cpu() for key, x in original_weights(model).items()}, pth)
             with contextlib.redirect_stdout(io.StringIO()):
                 peer = builders[name](model, pth)
             yield name, peer

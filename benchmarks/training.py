@@ -2,8 +2,8 @@
 
     python benchmarks/training.py 1.5B:2x4096 7.2B:2x4096:checkpointing 0.1B:16x512:graph
 
-The loss and the gradients are checked against the PyTorch path. If fla is installed, its model of the same shape is
-timed too; its first step takes minutes.
+The loss and the gradients are checked against the PyTorch path. If fla is installed, its model is timed too, on the
+same weights; its first step takes minutes.
 """
 
 import argparse
@@ -23,10 +23,11 @@ from common import (
     relative_error,
     synthetic_model,
 )
+from peers import fla
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM
+from rwkv7 import Rwkv7ForCausalLM
 
 CASES = ["0.1B:16x512", "0.1B:16x512:graph", "1.5B:2x4096", "7.2B:2x4096:checkpointing"]
 CHECKED_TOKENS = 512  # The PyTorch path takes far more time and memory.
@@ -64,15 +65,6 @@ def check_loss(model: Rwkv7ForCausalLM, ids: Tensor) -> None:
     assert relative_error(actual, model(ids, labels=ids).loss) < 0.01
 
 
-def fla_model(config: Rwkv7Config) -> PreTrainedModel:
-    from fla.models.rwkv7 import RWKV7Config, RWKV7ForCausalLM
-
-    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"]
-    names += [f"{name}_low_rank_dim" for name in ("decay", "a", "v", "gate")]
-    with torch.device(DEVICE):
-        return RWKV7ForCausalLM(RWKV7Config(**{name: getattr(config, name) for name in names})).bfloat16()
-
-
 def captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """`run` as a CUDA graph."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -84,8 +76,11 @@ def captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return lambda: graph.replay() or result
 
 
-def time_steps(model: PreTrainedModel, ids: Tensor, options: list[str], repeats: int) -> list[object]:
-    """Milliseconds a step, tokens a second, peak GiB, and the share of the limit: three times the forward products."""
+def time_steps(model: PreTrainedModel, ids: Tensor, options: list[str], repeats: int) -> tuple[Tensor, list[object]]:
+    """The loss; then milliseconds a step, tokens a second, peak GiB, and the share of the limit.
+
+    The limit is three times the forward pass's products.
+    """
     model.train()
     if "checkpointing" in options:
         model.gradient_checkpointing_enable()
@@ -97,21 +92,25 @@ def time_steps(model: PreTrainedModel, ids: Tensor, options: list[str], repeats:
     run = captured(run) if "graph" in options else run
     spread = measure(run, repeats)
     peak = torch.cuda.max_memory_allocated() / 2**30 if DEVICE == "cuda" else "-"
-    assert run().isfinite()
-    return [*(1e3 * t for t in spread), ids.numel() / spread.p50, peak, f"{limit / spread.p50:.0%}"]
+    loss = run().clone()
+    model.zero_grad()
+    assert loss.isfinite()
+    return loss, [*(1e3 * t for t in spread), ids.numel() / spread.p50, peak, f"{limit / spread.p50:.0%}"]
 
 
 def run(case: str, repeats: int, with_fla: bool) -> None:
     size, shape, *options = case.split(":")
     model = synthetic_model(size)
-    config = model.config
-    ids = torch.randint(config.vocab_size, tuple(map(int, shape.split("x"))), device=DEVICE)
-    figures = time_steps(model, ids, options, repeats)
+    ids = torch.randint(model.config.vocab_size, tuple(map(int, shape.split("x"))), device=DEVICE)
+    loss, figures = time_steps(model, ids, options, repeats)
     check_loss(model, ids)
-    del model
     print_row(case, *figures, gradient_error(size, ids))
     if with_fla and "graph" not in options:
-        print_row(f"{case}, fla", *time_steps(fla_model(config), ids, options, repeats), "-")
+        model = fla(model)
+        torch.compiler.reset()  # It compiles a function, which would otherwise become generic at the second shape.
+        peer_loss, figures = time_steps(model, ids, options, repeats)
+        print_row(f"{case}, fla", *figures, "-")
+        assert relative_error(peer_loss, loss) < 0.01
 
 
 def main() -> None:
