@@ -152,18 +152,29 @@ class Rwkv7TimeMix(nn.Module):
         r, k, v, *gates = self.project_rkv(blends) if fused else self.project(blends)
         # Layer 0 mixes its values with themselves, so it needs no special case and leaves no parameter unused.
         v_first = v if v_first is None else v_first
-
+        projections, state = (r, k, v, v_first), _float(state)
         if fused:
             xv, xw, xa, xg = blends[2:]
-            y, state = mix_heads(self, (r, k, v, v_first), (xw, xa, xv, xg), _float(state), keep_state, cu_seqlens)
+            y, state = mix_heads(self, projections, (xw, xa, xv, xg), state, keep_state, cu_seqlens)
         else:
-            size, biases = self.config.head_dim, (self.w0, self.a0, self.v0)
-            r = r.unflatten(-1, (-1, size))
-            w_log, k, v, a, b = wkv_inputs(k, v, v_first, gates[:3], biases, self.k_k, self.k_a, size, backend)
-            result = rwkv7(r, w_log, k, v, a, b, _float(state), keep_state, backend, cu_seqlens)
-            y, state = result if isinstance(result, tuple) else (result, None)
-            y = wkv_output(y, r, k, v, gates[3], self.ln_x, self.r_k, backend)
+            y, state = self._mix_heads(projections, gates, state, keep_state, cu_seqlens)
         return linear(self.output, y, backend), hidden, v_first, shift, state
+
+    def _mix_heads(
+        self,
+        projections: Sequence[Tensor],
+        gates: Sequence[Tensor],
+        state: Tensor | None,
+        keep_state: bool,
+        cu_seqlens: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gated output and the final state, a stage at a time."""
+        (r, k, v, v_first), backend, size = projections, self.config.backend, self.config.head_dim
+        r, biases = r.unflatten(-1, (-1, size)), (self.w0, self.a0, self.v0)
+        w_log, k, v, a, b = wkv_inputs(k, v, v_first, gates[:3], biases, self.k_k, self.k_a, size, backend)
+        result = rwkv7(r, w_log, k, v, a, b, state, keep_state, backend, cu_seqlens)
+        y, state = result if isinstance(result, tuple) else (result, None)
+        return wkv_output(y, r, k, v, gates[3], self.ln_x, self.r_k, backend), state
 
 
 class Rwkv7ChannelMix(nn.Module):

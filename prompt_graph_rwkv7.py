@@ -57,7 +57,7 @@ class PromptGraphs:
         if device.type == "cuda":
             card, width = torch.cuda.get_device_properties(device), config.hidden_size
             # Beyond this much arithmetic in a layer, the card sets the pace and not the host.
-            self.max_tokens = min((2**34 if card.major >= 9 else 2**32) // width**2, MAX_TOKENS)
+            self.max_tokens = min({7: 2**32, 8: 2**33}.get(card.major, 2**34) // width**2, MAX_TOKENS)
             state_bytes = 4 * config.num_hidden_layers * width * config.head_dim
             self.max_rows = min(max(int(STATE_SHARE * card.total_memory) // state_bytes, 1), MAX_ROWS)
         self.first: Callable[[], object] | None = None

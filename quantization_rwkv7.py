@@ -4,6 +4,7 @@ torchao's own multiplies int8 codes before it scales them, which overflows fp16,
 for the backward pass. So ours takes its place, under any adapter or hook that surrounds it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,9 @@ def _multiply(x: Tensor, matrix: Matrix, triton: bool) -> Tensor:
     from .rwkv7_triton_matmul import LINEAR, project
 
     (y,) = project([(rows.contiguous(), matrix, LINEAR)], launch, in_parts=launch.parts > 1)
-    return (y.sum(0).to(x.dtype) if launch.parts > 1 else y).view(*x.shape[:-1], -1)
+    if launch.parts > 1:  # `sum` is slow over so short an axis, and the last addition can round as well.
+        y = torch.add(functools.reduce(torch.add, y[:-1]), y[-1], out=x.new_empty(y.shape[1:]))
+    return y.view(*x.shape[:-1], -1)
 
 
 def _widen(matrix: Matrix, dtype: torch.dtype, triton: bool) -> Tensor:

@@ -133,7 +133,8 @@ def _matmul(tokens: int, coded: bool, card: Card, outputs: float, split: int = 0
         return outputs / block_n * -(-tokens // block_m)
 
     def most_parts() -> int:
-        return max(int(min(card.processors / programs(), split / 384, 4)), 1)
+        crowd = 4 if coded and tokens <= 64 else 1  # While one program decodes its weights, others can load theirs.
+        return max(int(min(crowd * card.processors / programs(), split / 384, 8 if crowd > 1 else 4)), 1)
 
     # Decoding a tile of weights holds up the tensor cores, so it should serve as many tokens as fit.
     if coded and tokens > 128 and outputs >= 4096 and card.shared_memory >= 160 << 10:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .matrix_rwkv7 import Matrix
-from .rwkv7_triton_math import tl, triton
+from .rwkv7_triton_launch import OPTIONS, tl, triton
 
 PLAIN, INT8, FP8 = (tl.constexpr(code) for code in range(3))
 FP8_SCALE = tl.constexpr(256.0)  # An FP8 code's bits, read as fp16, are this many times too small.
@@ -72,5 +72,5 @@ def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     out, by_rows, block = torch.empty_like(matrix.values, dtype=dtype), matrix.values.is_contiguous(), 2048
     lines, length = out.shape if by_rows else out.t().shape
     grid = lines, triton.cdiv(length, block)
-    _dequantize_kernel[grid](bits(matrix), matrix.scale, out, length, coding(matrix), by_rows, block)
+    _dequantize_kernel[grid](bits(matrix), matrix.scale, out, length, coding(matrix), by_rows, block, **OPTIONS)
     return out

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .rwkv7_triton_launch import launch
-from .rwkv7_triton_math import tl, total, triton
+from .rwkv7_triton_launch import launch, tl, triton
+from .rwkv7_triton_math import total
 from .rwkv7_triton_mixing import blocks, row_tile
 
 LONGEST_PIECE = 4096  # of a row

@@ -4,12 +4,7 @@ The arithmetic takes and returns FP32 and works along the last axis. `rwkv7_refe
 """
 
 from .rwkv7_reference_mixing import MAX_DECAY_RATE
-
-try:
-    import triton
-    import triton.language as tl
-except ImportError as error:  # transformers would make a bare import a requirement of the whole model
-    raise ImportError("the Triton kernels need the triton package") from error
+from .rwkv7_triton_launch import tl, triton
 
 DECAY_RATE = tl.constexpr(MAX_DECAY_RATE)
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_codes import PLAIN, bits, coding, decode, load_scale
-from .rwkv7_triton_math import prefetch, tl, triton
+from .rwkv7_triton_launch import tl, triton
+from .rwkv7_triton_math import prefetch
 from .rwkv7_triton_step import IDENTITY, SQUARED_RELU, activate, find_group, options, pick, wait
 
 AHEAD = tl.constexpr(512)  # input channels of weights that are fetched while the kernel before still runs

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .rwkv7_triton_math import tl, triton
+from .rwkv7_triton_launch import tl, triton
 
 
 def blocks(count: int, size: int) -> int:

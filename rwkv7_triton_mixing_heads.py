@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rwkv7_triton_launch import launch
+from .rwkv7_triton_launch import launch, tl, triton
 from .rwkv7_triton_math import (
     DECAY_RATE,
     centre,
     load,
     standardize,
     standardize_backward,
-    tl,
     total,
-    triton,
     wkv_inputs,
     wkv_output,
 )

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .rwkv7_reference_mixing import FP16_SAFE_ROOT
-from .rwkv7_triton_launch import launch
-from .rwkv7_triton_math import load, tl, triton
+from .rwkv7_triton_launch import launch, tl, triton
+from .rwkv7_triton_math import load
 from .rwkv7_triton_mixing import blocks, row_tile
 
 SAFE_ROOT = tl.constexpr(FP16_SAFE_ROOT)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .rwkv7_remake import offer
-from .rwkv7_triton_launch import INTERPRETED, launch
-from .rwkv7_triton_math import centre, load, prefetch, standardize, standardize_backward, tl, triton
+from .rwkv7_triton_launch import INTERPRETED, launch, tl, triton
+from .rwkv7_triton_math import centre, load, prefetch, standardize, standardize_backward
 from .rwkv7_triton_mixing import add_all, blocks, row_tile, store_sums, weight_gradients
 
 SPAN = 32  # The rows that a backward program sums the weights' gradients over.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .rwkv7_step_settings import Card, Launch
-from .rwkv7_triton_math import tl, triton
+from .rwkv7_triton_launch import tl, triton
 from .rwkv7_triton_step import options, wait
 from .sampling_rwkv7 import IDLE, MAX_EOS, NEVER_SEEN, RING, Sampling
 

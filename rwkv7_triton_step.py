@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .rwkv7_step_settings import Launch
-from .rwkv7_triton_math import load, standardize, tl, triton
+from .rwkv7_triton_launch import OPTIONS, tl, triton
+from .rwkv7_triton_math import load, standardize
 
 IDENTITY, TANH, SIGMOID, SQUARED_RELU = (tl.constexpr(code) for code in range(4))
 
@@ -26,7 +27,7 @@ def norm_weights(norm: nn.Module) -> tuple:
 
 
 def options(launch: Launch) -> dict:
-    return {"num_warps": launch.warps, "PDL": launch.overlap, "launch_pdl": launch.overlap}
+    return {"num_warps": launch.warps, "PDL": launch.overlap, "launch_pdl": launch.overlap} | OPTIONS
 
 
 @triton.jit

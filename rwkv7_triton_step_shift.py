@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .rwkv7_step_settings import Launch
-from .rwkv7_triton_math import load, standardize, tl, triton
+from .rwkv7_triton_launch import tl, triton
+from .rwkv7_triton_math import load, standardize
 from .rwkv7_triton_step import (
     Batch,
     cached,

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_codes import PLAIN, bits, coding, decode_words, load_scale
-from .rwkv7_triton_math import load, standardize, tl, triton
+from .rwkv7_triton_launch import tl, triton
+from .rwkv7_triton_math import load, standardize
 from .rwkv7_triton_matmul import LINEAR, Product
 from .rwkv7_triton_step import (
     SQUARED_RELU,

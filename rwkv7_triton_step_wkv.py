@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .rwkv7_step_settings import Launch
-from .rwkv7_triton_math import load, standardize, tl, triton, wkv_inputs, wkv_output
+from .rwkv7_triton_launch import tl, triton
+from .rwkv7_triton_math import load, standardize, wkv_inputs, wkv_output
 from .rwkv7_triton_step import Batch, cached, load_affine, norm_weights, options, wait
 
 STRIPE = tl.constexpr(32)  # ranks that the threads of a program hold side by side

@@ -1,5 +1,7 @@
 """bitsandbytes' 8-bit and NF4 models, each against a plain model that holds the same weights widened."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import error, random_ids, random_model, read, state_error
@@ -56,17 +58,29 @@ def worst_error(model, *texts):
     return torch.tensor(errors).max()
 
 
-@each_format
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*itertools.product(["nf4", "int8"], [torch.float32, torch.float16]), ("nf4", torch.bfloat16)],
+)
 def test_padded_prompts_and_steps_match(folder, device, kind, dtype):
     model, _ = rwkv7.load(folder, **options(kind, device, dtype))
     assert isinstance(model.rwkv7.blocks[1].ffn.value, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)
     assert worst_error(model, PADDED, LONG) < ROUNDED
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 3e-3)])
+def test_int8_in_bf16_is_as_close_as_on_the_pytorch_path(folder, device):
+    """The inputs are rounded twice, to bf16 and then by bitsandbytes, on either path."""
+    errors = []
+    for backend in ("auto", "torch"):
+        torch.manual_seed(0)
+        model, _ = rwkv7.load(folder, backend=backend, **options("int8", device, torch.bfloat16))
+        errors.append(worst_error(model, PADDED, LONG))
+    assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 3e-3), (torch.bfloat16, 3e-2)])
 def test_with_its_inputs_unrounded_int8_matches_closely(folder, device, dtype, tolerance):
-    backend = "triton" if dtype == torch.float16 else "torch"
+    backend = "triton" if dtype == torch.float16 else "auto"
     model, _ = rwkv7.load(folder, backend=backend, **options("int8, weights only", device, dtype))
     assert worst_error(model, PADDED) < tolerance
 
@@ -112,7 +126,7 @@ def with_lora(model, **settings):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **settings)).train()
 
 
-@each_format
+@pytest.mark.parametrize("kind", ["nf4", "int8, weights only"])  # The plain model does not round its inputs.
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
 def test_every_adapter_gets_the_plain_models_gradient(folder, device, kind, autocast):
     model, _ = rwkv7.load(folder, **options(kind, device, autocast or torch.float32))
