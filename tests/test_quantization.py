@@ -136,10 +136,11 @@ def test_loading_saving_and_loading_again(device, kind, tmp_path):
         assert torch.equal(read(again, ids)[0], read(model, ids)[0])
 
 
-def test_lora_trains_over_int8_and_decodes(device, tmp_path):
+@each_format
+def test_lora_trains_and_decodes(device, kind, tmp_path):
     peft = pytest.importorskip("peft")
     random_model(hidden_size=64, num_hidden_layers=1).save_pretrained(tmp_path)
-    quantization = TorchAoConfig(config("int8"))
+    quantization = TorchAoConfig(config(kind))
     model, _ = rwkv7.load(tmp_path, quantization_config=quantization, device_map=device, backend="triton")
     ids, results = random_ids(model, 1, 5), []
     for base in (widened(model), model):
