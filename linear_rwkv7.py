@@ -26,15 +26,17 @@ def is_cpu_inference(x: Tensor, backend: str) -> bool:
     return backend == "auto" and is_eager_on_cpu(x) and _is_inference(x)
 
 
-def _is_plain_bf16(module: nn.Module, x: Tensor) -> bool:
-    return x.is_cuda and x.dtype == torch.bfloat16 and _is_inference(x) and is_plain_linear(module)
+def _bf16_card(module: nn.Module, x: Tensor, backend: str) -> Card | None:
+    """The card, if this is a plain bf16 product on one that runs the kernels."""
+    plain = x.is_cuda and x.dtype == torch.bfloat16 and _is_inference(x) and is_plain_linear(module)
+    return Card.of(x.device) if plain and use_triton(backend, x.device) else None
 
 
 def linear(module: Any, x: Tensor, backend: str) -> Tensor:
     """`module(x)`."""
     if holds_codes(module):
         return quantized_linear(module, x, backend)
-    if _is_plain_bf16(module, x) and not Card.of(x.device).has_bf16 and x.numel() >= FP16_ROWS * x.shape[-1]:
+    if (card := _bf16_card(module, x, backend)) and not card.has_bf16 and x.numel() >= FP16_ROWS * x.shape[-1]:
         return _in_fp16(x, module.weight)
     if is_cpu_inference(x, backend) and is_plain_linear(module) and module.weight.dtype == x.dtype:
         return _on_cpu(x, module.weight.t())
@@ -65,7 +67,7 @@ def _in_fp16(x: Tensor, weight: Tensor) -> Tensor:
 
 def add_linear(residual: Tensor, module: Any, x: Tensor, backend: str) -> Tensor:
     """`residual + module(x)`. It may overwrite `residual`, which is FP32."""
-    if not (_is_plain_bf16(module, x) and Card.of(x.device).has_bf16):
+    if not ((card := _bf16_card(module, x, backend)) and card.has_bf16):
         return residual + linear(module, x, backend)
     rows = residual.view(-1, residual.shape[-1])
     torch.addmm(rows, x.flatten(0, -2), module.weight.t(), out_dtype=rows.dtype, out=rows)

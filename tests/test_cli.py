@@ -209,6 +209,7 @@ def test_convert(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_ends_a_conversion_cleanly(run, tmp_path, monkeypatch, name):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     monkeypatch.setattr(writing, "save_file", lambda *args, **kwargs: signal.raise_signal(getattr(signal, name)))
     assert run("convert", save(original_weights(), tmp_path / "m.pth"), tmp_path / "out", status=130) == "\n"
     assert {path.name for path in tmp_path.iterdir()} == {"m.pth", "stdin"}
