@@ -126,8 +126,8 @@ def main() -> None:
             report(name, lambda worker=worker: worker.submit(time_cases).result())
             if faults[name]:
                 report(name, rehearsals[name].result)
+            worker.shutdown()  # Its models go, since together they fill the card.
         with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:
-            list(pool.map(ProcessPoolExecutor.shutdown, workers.values()))  # Their models may fill the card.
             if NEW_PROCESS in args.interfaces:
                 for job in [pool.submit(time_case, case) for case in new_processes(setup)]:
                     report(NEW_PROCESS, lambda job=job: [job.result()])
