@@ -8,7 +8,7 @@ from matplotlib.ticker import EngFormatter
 DOCS = Path(__file__).parent.parent / "docs"
 SIZES = ("0.1B", "1.5B", "7.2B")
 
-lines = (DOCS / "performance.md").read_text(encoding="utf-8").splitlines()
+lines = (DOCS / "performance.md").read_text(encoding="utf-8").partition("## Prefill")[0].splitlines()
 rows = [cells for line in lines if len(cells := line.strip("| ").split(" | ")) == 8 and cells[0] in SIZES]
 figure, panels = plt.subplots(1, len(SIZES), figsize=(9, 3.4), layout="constrained")
 for size, panel in zip(SIZES, panels, strict=True):
