@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tokenizers.models import BPE, WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from ..processors_rwkv7 import PENALTY_DEFAULTS
@@ -23,6 +24,7 @@ def find_tokenizer(
     """The one in the checkpoint's folder, or else the one that the size of its vocabulary implies."""
     if (path / "tokenizer.json").is_file():
         own = read_tokenizer(path, vocab_size)
+        migrate(own)
         if not is_other_world_tokenizer(own):
             return own
     if vocab_size == WORLD_SIZE:
@@ -36,10 +38,21 @@ def find_tokenizer(
     return None
 
 
+def is_world(tokenizer: PreTrainedTokenizerFast) -> bool:
+    return tokenizer.encode(" Hello", add_special_tokens=False) == [36786]
+
+
 def is_other_world_tokenizer(tokenizer: PreTrainedTokenizerFast) -> bool:
     """Other projects' builds of the World vocabulary take quadratic time or give other ids, so ours replaces them."""
     ours = getattr(tokenizer.backend_tokenizer.model, "ignore_merges", False)
-    return not ours and len(tokenizer) <= WORLD_SIZE and tokenizer.encode(" Hello", add_special_tokens=False) == [36786]
+    return not ours and len(tokenizer) <= WORLD_SIZE and is_world(tokenizer)
+
+
+def migrate(tokenizer: PreTrainedTokenizerFast) -> None:
+    """Folders from 0.1.0 hold our vocabulary as a WordLevel model. The rest of the tokenizer stays as saved."""
+    backend = tokenizer.backend_tokenizer
+    if isinstance(backend.model, WordLevel) and is_world(tokenizer):
+        backend.model = BPE(backend.get_vocab(with_added_tokens=False), merges=[], ignore_merges=True)
 
 
 def read_tokenizer(source: str | Path, vocab_size: int, **hub_options: Any) -> PreTrainedTokenizerFast:
