@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM
+from rwkv7.cli.quantization import torchao_settings
 
 SHAPES = {  # layers, width, and the low ranks of the decay, the learning rate, the value mix and the gate
     "tiny": (3, 128, 32, 32, 32, 64),
@@ -65,18 +66,11 @@ def synthetic_model(
     return model.eval()
 
 
-def quantization(kind: str) -> object:
-    """torchao's settings for one of `FORMATS`."""
-    import torchao.quantization as ao
-
-    return {"int8": ao.Int8WeightOnlyConfig, "fp8": ao.Float8WeightOnlyConfig}[kind](set_inductor_config=False)
-
-
 def quantize(backbone: torch.nn.Module, kind: str | None) -> None:
     if kind is not None:
         from torchao.quantization import quantize_
 
-        quantize_(backbone, quantization(kind))
+        quantize_(backbone, torchao_settings(kind))
 
 
 def synchronize() -> None:

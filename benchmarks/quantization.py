@@ -10,11 +10,12 @@ import time
 from pathlib import Path
 
 import torch
-from common import FORMATS, SHAPES, print_header, print_row, quantization, relative_error, synthetic_model
+from common import FORMATS, SHAPES, print_header, print_row, relative_error, synthetic_model
 from speed import TOLERANCE, time_decode, time_prefill
 from transformers import TorchAoConfig
 
 import rwkv7
+from rwkv7.cli.quantization import torchao_settings
 
 
 def load(path: Path, kind: str | None, dtype: str, cap_gib: float) -> rwkv7.Rwkv7ForCausalLM:
@@ -23,7 +24,7 @@ def load(path: Path, kind: str | None, dtype: str, cap_gib: float) -> rwkv7.Rwkv
     torch.cuda.reset_peak_memory_stats()
     options, start = {}, time.perf_counter()
     if kind is not None:
-        options["quantization_config"] = TorchAoConfig(quantization(kind))
+        options["quantization_config"] = TorchAoConfig(torchao_settings(kind))
         torch.cuda.set_per_process_memory_fraction(cap_gib * 2**30 / torch.cuda.mem_get_info()[1])
     model, _ = rwkv7.load(path, device_map="cuda", dtype=dtype, **options)
     model.generation_config.eos_token_id = None

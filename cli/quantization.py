@@ -17,6 +17,13 @@ def check_quantization(name: str | None, checkpoint: Checkpoint) -> None:
         raise ValueError(f"--quantize {name} needs another package: pip install {package}")
 
 
+def torchao_settings(name: str) -> Any:
+    from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
+
+    kind = {"int8": Int8WeightOnlyConfig, "fp8": Float8WeightOnlyConfig}[name]
+    return kind(set_inductor_config=False)  # Otherwise it turns on TF32 for the whole process.
+
+
 def quantization_options(name: str | None, checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Any]:
     check_quantization(name, checkpoint)
     if name is None:
@@ -24,8 +31,5 @@ def quantization_options(name: str | None, checkpoint: Checkpoint, dtype: torch.
     if name == "nf4":
         config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     else:
-        from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
-
-        kind = Int8WeightOnlyConfig if name == "int8" else Float8WeightOnlyConfig
-        config = TorchAoConfig(kind(set_inductor_config=False))  # Otherwise it turns on TF32 for the whole process.
+        config = TorchAoConfig(torchao_settings(name))
     return {"quantization_config": config}
