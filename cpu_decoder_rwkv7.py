@@ -10,7 +10,7 @@ from .cache_rwkv7 import Rwkv7Cache
 from .decoder_rwkv7 import is_fusable, release_decoder, restride
 from .graphs_rwkv7 import GRAPH_LOCK, Shelf
 from .inputs_rwkv7 import Tokens
-from .inspection_rwkv7 import Snapshot, is_ours, is_plain_linear, matrix_of
+from .inspection_rwkv7 import Snapshot, is_ours, is_plain_linear, matrices_of
 from .linear_rwkv7 import is_cpu_inference
 from .rwkv7_cpu_matmul import prefers_contiguous
 from .rwkv7_cpu_step import CpuStep
@@ -62,7 +62,7 @@ class CpuDecoder:
         sparse = [block.ffn.value for block in model.blocks]
         dense = [p for block in model.blocks for p in (*block.att.projections, block.att.output, block.ffn.key)]
         table = model.emb.weight if is_fusable(model) else None
-        self.usable = type(table) is nn.Parameter and table.is_cpu and all(map(matrix_of, sparse + dense))
+        self.usable = type(table) is nn.Parameter and table.is_cpu and bool(matrices_of(*sparse, *dense))
         self.column_major: list[Tensor] = []
         self.steps, self.snapshot = Shelf(MAX_STEPS, CPU), Snapshot(model)
         if self.usable:

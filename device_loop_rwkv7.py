@@ -18,7 +18,7 @@ from .inputs_rwkv7 import Tokens
 from .inspection_rwkv7 import Snapshot
 from .linear_rwkv7 import linear
 from .processors_rwkv7 import Stops, TurnEnd
-from .sampling_rwkv7 import IDLE, RING, Sampling, read_sampling
+from .sampling_rwkv7 import IDLE, RING, SUPPORTED, Sampling, read_sampling
 
 if TYPE_CHECKING:
     from .rwkv7_step import Step
@@ -40,6 +40,11 @@ class Call:
     do_sample: bool
     pad: int
     streamer: Any
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether each processor and criterion is a known one, so that none can change the model between steps."""
+        return set(map(type, [*self.processors, *self.stops.others])) <= {*SUPPORTED, *HOST_CRITERIA}
 
 
 def compile_side_by_side(model: Any, rows: int) -> None:
@@ -66,7 +71,7 @@ def compile_side_by_side(model: Any, rows: int) -> None:
 def decode_on_device(model: Any, call: Call) -> Tensor | None:
     """Returns the sequences, or None if this loop cannot serve the call."""
     prompt, logits, (limit, eos, watchers) = call.prompt, call.logits, call.stops
-    if call.cache.tape is not None or any(type(watcher) not in HOST_CRITERIA for watcher in watchers):
+    if call.cache.tape is not None or not call.is_stock:
         return None
     decoder = decoder_under(model)
     if decoder is None or logits.device != decoder.device:

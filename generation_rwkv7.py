@@ -214,6 +214,7 @@ class Rwkv7GenerationMixin(GenerationMixin):
         ids, logits, cache, stops = call.prompt, call.logits, call.cache, call.stops
         live, vocab_size = torch.ones(len(ids), dtype=torch.bool, device="cpu"), self.config.vocab_size
         device = ids.device if self.device.type == "meta" else self.device  # An offloaded embedding moves its input.
+        decoder, is_stock = None, call.is_stock
         while True:
             scores = logits.to(ids.device, torch.float32)
             if "logits" in records:
@@ -231,8 +232,9 @@ class Rwkv7GenerationMixin(GenerationMixin):
                 tokens = tokens.where(live[:, None].to(ids.device, non_blocking=True), call.pad)
             ids = torch.cat([ids, tokens], dim=1)
             stopped = stops.others and stops.others(ids, tuple(records["scores"]) if "scores" in records else None)
-            # The decoder is checked before the wait, while the card is still busy.
-            decoder = (decoder_under(self) or cpu_decoder_under(self)) if cache.tape is None else None
+            if not (is_stock and decoder and decoder is self.base_model._fused):
+                # The decoder is checked before the wait, while the card is still busy.
+                decoder = (decoder_under(self) or cpu_decoder_under(self)) if cache.tape is None else None
 
             chosen = tokens.cpu()
             live = live & (chosen != stops.eos).all(1)

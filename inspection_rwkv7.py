@@ -93,6 +93,12 @@ def matrix_of(module: nn.Module) -> Matrix | None:
     return Matrix(weight) if type(weight) is nn.Parameter and not weight.is_meta else quantized(weight)
 
 
+def matrices_of(*modules: nn.Module) -> list[Matrix]:
+    """The `matrix_of` each, or none if any lacks one."""
+    matrices = list(filter(None, map(matrix_of, modules)))
+    return matrices if len(matrices) == len(modules) else []
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether calling the module is one product with an ordinary parameter."""
     return (matrix := matrix_of(module)) is not None and matrix.scale is None

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from .inspection_rwkv7 import is_plain_linear
 from .matrix_rwkv7 import Matrix, alike
 from .quantization_rwkv7 import holds_codes, quantized_linear
-from .rwkv7_cpu_matmul import product
+from .rwkv7_cpu_matmul import over_rows, product
 from .rwkv7_kernels import use_triton
 from .rwkv7_reference import is_eager_on_cpu
-from .rwkv7_step_settings import Card, prompt_plan
+from .rwkv7_step_settings import Card, prompt_time_mix
 
 FP16_ROWS = 32  # From here on, a product that is emulated costs more than converting its weight.
 
@@ -51,8 +51,7 @@ def low_rank(x: Tensor, weight: Tensor, backend: str) -> Tensor:
 
 
 def _on_cpu(x: Tensor, matrix: Tensor) -> Tensor:
-    rows = x.flatten(0, -2)
-    return product(matrix.detach(), len(rows))(rows).view(*x.shape[:-1], matrix.shape[1])
+    return over_rows(x, lambda rows: product(matrix.detach(), rows))
 
 
 def _in_fp16(x: Tensor, weight: Tensor) -> Tensor:
@@ -83,9 +82,9 @@ def fused_projections(att: Any, blends: Sequence[Tensor]) -> list[Tensor] | None
         return None
     if not (alike(map(Matrix, att.reductions)) and alike(map(Matrix, att.expansions))):
         return None
-    if (plan := prompt_plan(x.shape[-1], x.shape[:-1].numel(), holds_codes(att.key), x.dtype, x.device)) is None:
+    if not (launches := prompt_time_mix(x.shape[-1], x.shape[:-1].numel(), holds_codes(att.key), x.dtype, x.device)):
         return None
     from .rwkv7_products import time_mix_projections
 
     with torch.cuda.device_of(x):
-        return time_mix_projections(att, blends, plan, lambda module, x: linear(module, x, att.config.backend))
+        return time_mix_projections(att, blends, *launches)

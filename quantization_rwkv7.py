@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from .inspection_rwkv7 import matrix_of
 from .matrix_rwkv7 import Matrix, quantized
-from .rwkv7_cpu_matmul import scaled_product
+from .rwkv7_cpu_matmul import over_rows, scaled_product
 from .rwkv7_kernels import use_triton
 from .rwkv7_reference import is_eager_on_cpu
 from .rwkv7_reference_mixing import matmul_dtype
@@ -54,19 +54,16 @@ def _linear(x: Tensor, matrix: Matrix, backend: str) -> Tensor:
 
 def _multiply(x: Tensor, matrix: Matrix, triton: bool) -> Tensor:
     """A few rows read the codes directly. For many, one matrix at a time is widened."""
-    rows = x.flatten(0, -2)
     if not triton and is_eager_on_cpu(x):
-        assert matrix.scale is not None
-        multiply = scaled_product(matrix.values.t(), matrix.scale.t(), len(rows), x.dtype)
-        return multiply(rows).view(*x.shape[:-1], len(matrix.values))
-    if not (triton and (launch := quantized_product(len(rows), matrix.values.shape, x.dtype, x.device))):
+        return over_rows(x, lambda rows: scaled_product(matrix, rows, x.dtype))
+    if not (triton and (launch := quantized_product(x.shape[:-1].numel(), matrix.values.shape, x.dtype, x.device))):
         return F.linear(x, _widen(matrix, x.dtype, triton))
     from .rwkv7_triton_matmul import LINEAR, project
 
-    (y,) = project([(rows.contiguous(), matrix, LINEAR)], launch, in_parts=launch.parts > 1)
+    (y,) = project([(x, matrix, LINEAR)], launch, in_parts=launch.parts > 1)
     if launch.parts > 1:  # `sum` is slow over so short an axis, and the last addition can round as well.
         y = torch.add(functools.reduce(torch.add, y[:-1]), y[-1], out=x.new_empty(y.shape[1:]))
-    return y.view(*x.shape[:-1], -1)
+    return y
 
 
 def _widen(matrix: Matrix, dtype: torch.dtype, triton: bool) -> Tensor:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .matrix_rwkv7 import Matrix
+
 Product = Callable[[Tensor], Tensor]
 
 ISA = torch.backends.cpu.get_cpu_capability()
@@ -81,9 +83,10 @@ def sparse_product(matrix: Tensor, rows: int) -> Product:
     return multiply
 
 
-def scaled_product(codes: Tensor, scale: Tensor, rows: int, dtype: torch.dtype) -> Product:
-    """`product` with int8 or FP8 `codes` and a `scale` for each output, for an `x` of `dtype`."""
-    weight = codes.t()
+def scaled_product(quantized: Matrix, rows: int, dtype: torch.dtype) -> Product:
+    """`product` with a projection's int8 or FP8 weight, for an `x` of `dtype`."""
+    assert quantized.scale is not None
+    weight, codes, scale = quantized.values, quantized.values.t(), quantized.scale.t()
     # PyTorch's int8 product has vector code for bf16 only, which takes whole, aligned vectors for granted.
     aligned = weight.is_contiguous() and len(codes) % 32 == 0 and codes.data_ptr() % 32 == 0
     if (codes.dtype, dtype) == (torch.int8, torch.bfloat16) and aligned and 0 < rows <= FEW_ROWS:
@@ -96,6 +99,12 @@ def scaled_product(codes: Tensor, scale: Tensor, rows: int, dtype: torch.dtype) 
         return multiply
     wide = dtype if dtype == torch.bfloat16 and _is_native(dtype) else torch.float32  # fp16 would overflow.
     return lambda x: (_widened(codes, x.to(wide)) * scale).to(dtype)
+
+
+def over_rows(x: Tensor, choose: Callable[[int], Product]) -> Tensor:
+    """Applies the product that `choose` gives for so many rows to an `x` with any leading axes."""
+    rows = x.flatten(0, -2)
+    return choose(len(rows))(rows).unflatten(0, x.shape[:-1])
 
 
 def _onednn_wins(matrix: Tensor, rows: int) -> bool:

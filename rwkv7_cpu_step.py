@@ -69,7 +69,7 @@ class Layer:
         assert matrix is not None
         if matrix.scale is None:
             return plain(matrix.values.detach().t(), self.rows)
-        return scaled_product(matrix.values.t(), matrix.scale.t(), self.rows, self.dtype)
+        return scaled_product(matrix, self.rows, self.dtype)
 
     def time_mix(self, hidden: Tensor, v_first: Tensor | None, state: LayerState) -> Tensor:
         """Adds to `hidden`, and returns the first layer's values."""

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .inspection_rwkv7 import matrix_of
+from .inspection_rwkv7 import matrices_of, matrix_of
 from .linear_rwkv7 import linear
-from .matrix_rwkv7 import Matrix, alike
-from .rwkv7_products import gate_products, large_products, time_mix_projections
+from .rwkv7_products import input_projections, large_products, time_mix_projections
 from .rwkv7_step_settings import plan
 from .rwkv7_triton_matmul import FP16_SQUARE_SCALE, LINEAR, project
 from .rwkv7_triton_step import SQUARED_RELU, Batch, embed
@@ -36,7 +35,6 @@ class Step:
         self.batch = Batch(addresses, slots, tokens.fill_(1))
         self.output = like.new_empty(rows, width, channels)
 
-        self.linear = partial(linear, backend=model.config.backend)
         self.single = rows * width == 1 and all(map(_is_all_matrices, self.blocks))
         key = matrix_of(self.blocks[0].ffn.key)
         coded = key is not None and key.scale is not None
@@ -73,16 +71,11 @@ class Step:
         shifts, hidden = embed(batch, self.ids, self.table, self.blocks[0].ln0, plan.mix, 2 * len(self.blocks))
         for layer, block in enumerate(self.blocks):
             att, ffn, att_shift, ffn_shift = block.att, block.ffn, shifts[2 * layer], shifts[2 * layer + 1]
-            mixing = Mixing(batch, 3 * layer, block.ln1, att_shift)
-            large, small = large_products(att, att.mixers), gate_products(att, att.mixers)
-            if alike(matrix for _, matrix, _ in large + small):
-                r, k, v, *gates = mix_and_project(hidden, mixing, large + small, plan.rkv)
-            else:
-                gates = mix_and_project(hidden, mixing, small, plan.low_rank_in)
-                r, k, v = mix_and_project(hidden, mixing, large, plan.rkv)
+            multiply = partial(mix_and_project, hidden, Mixing(batch, 3 * layer, block.ln1, att_shift))
+            r, k, v, *gates = input_projections(att, att.mixers, multiply, plan.rkv, plan.low_rank_in)
             v_first = v if v_first is None else v_first
             y = wkv_step(batch, att, (r, k, v, v_first), gates, True, plan.wkv)
-            output, key, value = _matrices(att.output, ffn.key, ffn.value)
+            output, key, value = matrices_of(att.output, ffn.key, ffn.value)
             add_projection(hidden, y, output, plan.output)
             mixing = Mixing(batch, 3 * layer + 2, block.ln2, ffn_shift)
             add_parts(hidden, feed_forward_parts(hidden, mixing, ffn.x_k, key, value, plan.key), plan.value)
@@ -95,8 +88,9 @@ class Step:
         for layer, block in enumerate(self.blocks):
             att, ffn = block.att, block.ffn
             hidden, blends = norm_shift_mix(batch, 3 * layer, hidden, updates, block.ln1, att.mixers, plan.mix)
-            if plan.low_rank_out:
-                r, k, v, *gates = time_mix_projections(att, blends.unbind(), plan, self.linear)
+            if plan.low_rank_in and plan.low_rank_out:
+                launches = plan.rkv, plan.low_rank_in, plan.low_rank_out
+                r, k, v, *gates = time_mix_projections(att, blends.unbind(), *launches)
             else:
                 r, k, v, *gates = att.project(blends.unbind())
             v_first = v if v_first is None else v_first
@@ -104,7 +98,7 @@ class Step:
             if plan.output and (output := matrix_of(att.output)):
                 (updates,) = project([(y, output, LINEAR)], plan.output, in_parts=True)
             else:
-                updates = self.linear(att.output, y)[None]
+                updates = linear(att.output, y, att.config.backend)[None]
 
             hidden, (x,) = norm_shift_mix(batch, 3 * layer + 2, hidden, updates, block.ln2, [ffn.x_k], plan.mix)
             updates = self._feed_forward(ffn, x)
@@ -119,13 +113,7 @@ class Step:
         return project([(activations, value, LINEAR)], plan.value, scale, in_parts=True)[0]
 
 
-def _matrices(*modules: torch.nn.Module) -> list[Matrix]:
-    return [matrix for module in modules if (matrix := matrix_of(module))]
-
-
 def _is_all_matrices(block: Any) -> bool:
     """Whether the kernels for one token can stand in for each of the block's projections."""
-    att, others = block.att, _matrices(block.ffn.key, block.ffn.value, block.att.output)
-    return (
-        bool(large_products(att, att.mixers)) and len(others) == 3 and others[0].values.dtype == others[1].values.dtype
-    )
+    att, others = block.att, matrices_of(block.ffn.key, block.ffn.value, block.att.output)
+    return bool(others and large_products(att, att.mixers)) and others[0].values.dtype == others[1].values.dtype

@@ -37,6 +37,9 @@ class Plan(NamedTuple):
     value: Launch | None = None
 
 
+TimeMix = tuple[Launch | None, Launch, Launch]  # a plan's `rkv`, `low_rank_in` and `low_rank_out`
+
+
 class Card(NamedTuple):
     capability: int
     processors: int
@@ -73,19 +76,18 @@ def plan(config: Any, tokens: int, single: bool, coded: bool, dtype: torch.dtype
         launches = Plan(mix, Launch(2))
     else:
         launches = _several_tokens(config, tokens, coded, mix, card)
-    return Plan(*(launch and launch._replace(overlap=card.overlaps) for launch in launches))  # type: ignore[arg-type]
+    return Plan(*_overlapped(launches, card))
 
 
-def prompt_plan(width: int, tokens: int, coded: bool, dtype: torch.dtype, device: torch.device) -> Plan | None:
-    """A prompt's time mix. One tiling serves short ones and one the rest, so a new length rarely compiles."""
-    card, unused = Card.of(device), Launch(0)
+def prompt_time_mix(width: int, tokens: int, coded: bool, dtype: torch.dtype, device: torch.device) -> TimeMix | None:
+    """One tiling serves short prompts and one the rest, so a new length rarely compiles."""
+    card = Card.of(device)
     if not card.multiplies(dtype):
         return None
     if tokens > SHORT_PROMPT:
         rkv = _matmul(CODED_TOKENS, coded, card, 3 * width) if coded and tokens <= CODED_TOKENS else None
-        return Plan(unused, unused, rkv, Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3))
-    launches = _time_mix(width, SHORT_PROMPT, coded, card)
-    return Plan(unused, unused, *(launch._replace(overlap=card.overlaps) for launch in launches))
+        return rkv, Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3)
+    return _overlapped(_time_mix(width, SHORT_PROMPT, coded, card), card)
 
 
 def quantized_product(tokens: int, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Launch | None:
@@ -94,6 +96,10 @@ def quantized_product(tokens: int, shape: torch.Size, dtype: torch.dtype, device
     if not card.multiplies(dtype) or tokens > CODED_TOKENS:
         return None
     return _matmul(16 if tokens <= 16 else _power_of_two(tokens, SHORT_PROMPT, CODED_TOKENS), True, card, *shape)
+
+
+def _overlapped(launches: tuple, card: Card) -> tuple:
+    return tuple(launch and launch._replace(overlap=card.overlaps) for launch in launches)
 
 
 def _power_of_two(at_least: float, low: int, high: int) -> int:
@@ -151,8 +157,7 @@ def _matmul(tokens: int, coded: bool, card: Card, outputs: float, split: int = 0
     return Launch(8 if block_n == 128 else 4, block_n, inputs, block_m, parts=parts, stages=stages)
 
 
-def _time_mix(width: int, tokens: int, coded: bool, card: Card) -> tuple[Launch, Launch, Launch]:
-    """`rkv`, `low_rank_in` and `low_rank_out`."""
+def _time_mix(width: int, tokens: int, coded: bool, card: Card) -> TimeMix:
     if tokens <= 64:
         low_rank_out = Launch(4, 64, 64, 16 if tokens * width <= 2**16 else 32, stages=3)
     else:

@@ -3,15 +3,48 @@
 The arithmetic takes and returns FP32 and works along the last axis. `rwkv7_reference_mixing` specifies it.
 """
 
-from .rwkv7_reference_mixing import MAX_DECAY_RATE
+from torch import Tensor
+
+from .rwkv7_reference_mixing import MAX_DECAY_RATE, SHORTEST_KEY
 from .rwkv7_triton_launch import tl, triton
 
-DECAY_RATE = tl.constexpr(MAX_DECAY_RATE)
+DECAY_RATE, KEY_FLOOR = tl.constexpr(MAX_DECAY_RATE), tl.constexpr(SHORTEST_KEY)
 
 
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+def affine(weight: Tensor, bias: Tensor | None) -> tuple:
+    """A norm's parameters as a kernel's argument, for `load_affine`."""
+    return (weight,) if bias is None else (weight, bias)
+
+
+@triton.jit
+def load_affine(norm: tl.tuple, channels: tl.tensor, mask: tl.tensor) -> tuple:
+    weight = load(norm[0] + channels, mask)
+    bias = tl.zeros_like(weight)
+    if len(norm) == 2:
+        bias = load(norm[1] + channels, mask)
+    return weight, bias
+
+
+@triton.jit
+def load_residual(
+    hidden: tl.tensor,
+    updates: tl.tensor,
+    cells: tl.tensor,
+    mask: tl.tensor,
+    stride: tl.tensor = 0,
+    PARTS: tl.constexpr = 1,
+) -> tl.tensor:
+    """`hidden` plus `updates`, if there are any. Their PARTS lie `stride` apart."""
+    x = load(hidden + cells, mask)
+    if updates is not None:
+        for part in tl.static_range(PARTS):
+            x += load(updates + part * stride + cells, mask)
+    return x
 
 
 @triton.jit
@@ -66,7 +99,7 @@ def wkv_inputs(
     """`w_log, k, v, a, b` of a head, from its three gates with their biases added."""
     rate = tl.sigmoid(rate)
     key = k * k_k
-    unit_key = key / tl.maximum(tl.sqrt(total(key * key)), 1e-12)
+    unit_key = key / tl.maximum(tl.sqrt(total(key * key)), KEY_FLOOR)
     w_log = -DECAY_RATE * tl.sigmoid(decay)
     return w_log, k * (1 + (rate - 1) * k_a), v + (v_first - v) * tl.sigmoid(blend), -unit_key, unit_key * rate
 

@@ -75,17 +75,18 @@ def _matmul_kernel(
 def project(products: Sequence[Product], launch: Launch, scale: float = 1.0, in_parts: bool = False) -> list[Tensor]:
     """`activation(x @ weight.T) * scale` for each `(x, weight, activation)`, in one launch.
 
-    The weights must be `alike`. `in_parts` returns FP32 partial sums `[parts, tokens, outputs]`.
+    The weights must be `alike`. `in_parts` returns FP32 partial sums along a new first axis.
     """
     xs, matrices, activations = zip(*products, strict=True)
     weights = tuple(map(bits, matrices))
-    tokens, parts = len(xs[0]), launch.parts if in_parts else 1
+    leading, parts = xs[0].shape[:-1], launch.parts if in_parts else 1
     sizes, depths = zip(*(weight.shape for weight in weights), strict=True)
-    shape, dtype = ((parts, tokens), torch.float32) if in_parts else ((tokens,), xs[0].dtype)
+    shape, dtype = ((parts, *leading), torch.float32) if in_parts else (leading, xs[0].dtype)
     outs = tuple(xs[0].new_empty(*shape, size, dtype=dtype) for size in sizes)
+    tokens = leading.numel()
     grid = triton.cdiv(tokens, launch.tokens), sum(triton.cdiv(size, launch.outputs) for size in sizes), parts
     _matmul_kernel[grid](
-        xs,
+        tuple(x.contiguous() for x in xs),
         weights,
         tuple(matrix.scale for matrix in matrices),
         outs,

@@ -9,6 +9,7 @@ from torch import Tensor
 from .rwkv7_triton_launch import launch, tl, triton
 from .rwkv7_triton_math import (
     DECAY_RATE,
+    KEY_FLOOR,
     centre,
     load,
     standardize,
@@ -98,7 +99,7 @@ def wkv_inputs_gradients(inputs: tl.tuple, weights: tl.tuple, grads: tl.tuple) -
     d_k, d_v = d_k + d_bonus_k, d_v + d_bonus_v
     decay, rate, blend = tl.sigmoid(decay + w0), tl.sigmoid(rate + a0), tl.sigmoid(blend + v0)
     key = k * k_k
-    scale = 1 / tl.maximum(tl.sqrt(total(key * key)), 1e-12)
+    scale = 1 / tl.maximum(tl.sqrt(total(key * key)), KEY_FLOOR)
     unit_key, d_unit_key = key * scale, d_b * rate - d_a
 
     d_key = (d_unit_key - unit_key * total(d_unit_key * unit_key)) * scale

@@ -12,7 +12,16 @@ from torch.autograd.function import once_differentiable
 
 from .rwkv7_remake import offer
 from .rwkv7_triton_launch import INTERPRETED, launch, tl, triton
-from .rwkv7_triton_math import centre, load, prefetch, standardize, standardize_backward
+from .rwkv7_triton_math import (
+    affine,
+    centre,
+    load,
+    load_affine,
+    load_residual,
+    prefetch,
+    standardize,
+    standardize_backward,
+)
 from .rwkv7_triton_mixing import add_all, blocks, row_tile, store_sums, weight_gradients
 
 SPAN = 32  # The rows that a backward program sums the weights' gradients over.
@@ -45,28 +54,11 @@ def sequence_of(token: tl.tensor, offsets: tl.tensor, sequences: tl.tensor, leng
     return sequence
 
 
-@triton.jit
-def residual(hidden: tl.tensor, update: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    x = load(hidden + places, mask)
-    if update is not None:
-        x += load(update + places, mask)
-    return x
-
-
-@triton.jit
-def affine(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    x *= load(weight + channel, mask)
-    if bias is not None:
-        x += load(bias + channel, mask)
-    return x
-
-
 @triton.jit(do_not_specialize=RUN_TIME)
 def norm_shift_mix_kernel(
     hidden: tl.tensor,
     update: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    norm: tl.tuple,
     mixers: tl.tuple,
     previous: tl.tensor,
     summed: tl.tensor,
@@ -87,7 +79,7 @@ def norm_shift_mix_kernel(
     channel = channels(BLOCK)
     inside, real = channel < WIDTH, row < tokens
     places = row.to(tl.int64) * WIDTH + channel
-    x = residual(hidden, update, places, real & inside)
+    x = load_residual(hidden, update, places, real & inside)
 
     sequence = tl.where(real, sequence_of(row, offsets, sequences, length), row - tokens)
     start, end = bounds(offsets, sequence, sequences, length)
@@ -95,13 +87,14 @@ def norm_shift_mix_kernel(
     opens = (token == start) & ((start < end) | ~real)
     follows = ~opens & (token > 0) & (token <= tokens)
     state = sequence.to(tl.int64) * WIDTH + channel
-    before = residual(hidden, update, (token - 1).to(tl.int64) * WIDTH + channel, follows & inside)
+    before = load_residual(hidden, update, (token - 1).to(tl.int64) * WIDTH + channel, follows & inside)
     resumed = load(previous + state, opens & (sequence < sequences * resumes) & inside)
 
     if update is not None:
         tl.store(summed + places, x, real & inside)
-    x = affine(standardize(x, inside, WIDTH, EPS), weight, bias, channel, inside)
-    before = tl.where(follows, affine(standardize(before, inside, WIDTH, EPS), weight, bias, channel, inside), resumed)
+    x, before = standardize(x, inside, WIDTH, EPS), standardize(before, inside, WIDTH, EPS)
+    weight, bias = load_affine(norm, channel, inside)
+    x, before = x * weight + bias, tl.where(follows, before * weight + bias, resumed)
     tl.store(last + state, before, ~real & (sequence < sequences) & inside)
     for i in tl.static_range(len(mixers)):
         tl.store(blends[i] + places, x + (before - x) * load(mixers[i] + channel, inside), real & inside)
@@ -131,8 +124,7 @@ def add_now(total: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=(*RUN_TIME, "continues"))
 def norm_shift_mix_backward_kernel(
     summed: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    norm: tl.tuple,
     mixers: tl.tuple,
     previous: tl.tensor,
     d_blends: tl.tuple,
@@ -183,7 +175,8 @@ def norm_shift_mix_backward_kernel(
 
         centred, scale = centre(x, inside, WIDTH, EPS)
         standard = centred * scale
-        x = tl.where(real, affine(standard, weight, bias, channel, inside), resumed)
+        weight, bias = load_affine(norm, channel, inside)
+        x = tl.where(real, standard * weight + bias, resumed)
         shares = ()
         for i in tl.static_range(len(mixers)):
             own = load(d_blends[i] + places, mask)
@@ -194,7 +187,7 @@ def norm_shift_mix_backward_kernel(
 
         d_x = tl.where(real, d_x, 0.0)
         d_weights = shares + add_all(d_weights[len(mixers) :], (d_x * standard, d_x))
-        d_residual += standardize_backward(d_x * load(weight + channel, inside), standard, scale, WIDTH)
+        d_residual += standardize_backward(d_x * load(norm[0] + channel, inside), standard, scale, WIDTH)
         tl.store(d_hidden + places, d_residual, mask)
         if d_update is not None:
             tl.store(d_update + places, d_residual, mask)
@@ -230,7 +223,7 @@ def forward(
     rows, block, warps = row_tile(width)
     launch(
         *(norm_shift_mix_kernel, blocks(tokens + sequences, rows), hidden),
-        *(hidden, update, weight, bias, mixers, last if previous is None else previous),
+        *(hidden, update, affine(weight, bias), mixers, last if previous is None else previous),
         *(summed, blends, last),
         *(offsets, tokens, sequences, length, int(previous is not None)),
         *(eps, width, rows, block),
@@ -263,7 +256,7 @@ def backward(
     sums = summed.new_empty(blocks(tokens + sequences, span), len(mixers) + 2, width)
     launch(
         *(norm_shift_mix_backward_kernel, sums.shape[0], summed),
-        *(summed, weight, bias, mixers, d_previous if previous is None else previous),
+        *(summed, affine(weight, bias), mixers, d_previous if previous is None else previous),
         *(d_blends, d_summed, d_previous if d_last is None else d_last.contiguous()),
         *(d_hidden, d_update, d_previous, sums),
         *(offsets, tokens, sequences, length, int(previous is not None), int(d_last is not None)),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_launch import OPTIONS, tl, triton
-from .rwkv7_triton_math import load, standardize
+from .rwkv7_triton_math import affine, load, load_affine, standardize
 
 IDENTITY, TANH, SIGMOID, SQUARED_RELU = (tl.constexpr(code) for code in range(4))
 
@@ -20,10 +20,6 @@ class Batch(NamedTuple):
     addresses: Tensor  # of each of `Rwkv7Cache.tensors()`
     slots: Tensor  # the cache's row for each of the graph's, negative where there is none
     tokens: Tensor  # how many of each row's columns are real
-
-
-def norm_weights(norm: nn.Module) -> tuple:
-    return (norm.weight,) if norm.bias is None else (norm.weight, norm.bias)
 
 
 def options(launch: Launch) -> dict:
@@ -85,15 +81,6 @@ def activate(x: tl.tensor, code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_affine(norm: tl.tuple, channels: tl.tensor, mask: tl.tensor) -> tuple:
-    weight = load(norm[0] + channels, mask)
-    bias = tl.zeros_like(weight)
-    if len(norm) == 2:
-        bias = load(norm[1] + channels, mask)
-    return weight, bias
-
-
-@triton.jit
 def _embed_kernel(
     batch: tl.tuple,
     ids: tl.tensor,
@@ -128,5 +115,6 @@ def embed(
     """
     width = table.shape[1]
     out = ids.new_empty(shifts + ids.numel(), width, dtype=torch.float32)
-    _embed_kernel[(len(out),)](batch, ids, table, norm_weights(norm), out, shifts, width, norm.eps, **options(launch))
+    weights = affine(norm.weight, norm.bias)
+    _embed_kernel[(len(out),)](batch, ids, table, weights, out, shifts, width, norm.eps, **options(launch))
     return [out[:shifts], out[shifts:]]

@@ -7,26 +7,8 @@ from torch import Tensor, nn
 
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_launch import tl, triton
-from .rwkv7_triton_math import load, standardize
-from .rwkv7_triton_step import (
-    Batch,
-    cached,
-    load_affine,
-    norm_weights,
-    only_if,
-    options,
-    wait,
-)
-
-
-@triton.jit
-def _residual(
-    hidden: tl.tensor, updates: tl.tensor, cells: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr
-) -> tl.tensor:
-    x = load(hidden + cells, mask)
-    for part in tl.static_range(PARTS):
-        x += load(updates + part * stride + cells, mask)
-    return x
+from .rwkv7_triton_math import affine, load, load_affine, load_residual, standardize
+from .rwkv7_triton_step import Batch, cached, only_if, options, wait
 
 
 @triton.jit(do_not_specialize=["index"])
@@ -56,14 +38,14 @@ def _mix_kernel(
     before = load(kept, keeps)
     wait(PDL)
 
-    x = _residual(hidden, updates, cells, mask, stride, PARTS)
+    x = load_residual(hidden, updates, cells, mask, stride, PARTS)
     tl.store(summed + cells, x, mask)
     x = standardize(x, mask, WIDTH, EPS) * weight + bias
     last = x
     if COLUMNS > 1:
         # The token before this one; or, for the first token, the last.
         other = row * COLUMNS + tl.where(column == 0, tl.load(batch.tokens).to(tl.int32), column) - 1
-        last = _residual(hidden, updates, other * WIDTH + channels, mask, stride, PARTS)
+        last = load_residual(hidden, updates, other * WIDTH + channels, mask, stride, PARTS)
         last = standardize(last, mask, WIDTH, EPS) * weight + bias
         before = tl.where(column == 0, before, last)
     tl.store(kept, last, keeps)
@@ -94,7 +76,7 @@ def norm_shift_mix(
         index,
         hidden,
         updates,
-        norm_weights(norm),
+        affine(norm.weight, norm.bias),
         tuple(mixers),
         summed,
         out,

@@ -12,21 +12,9 @@ from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_codes import PLAIN, bits, coding, decode_words, load_scale
 from .rwkv7_triton_launch import tl, triton
-from .rwkv7_triton_math import load, standardize
+from .rwkv7_triton_math import affine, load, load_affine, standardize
 from .rwkv7_triton_matmul import LINEAR, Product
-from .rwkv7_triton_step import (
-    SQUARED_RELU,
-    Batch,
-    activate,
-    cached,
-    find_group,
-    load_affine,
-    norm_weights,
-    only_if,
-    options,
-    pick,
-    wait,
-)
+from .rwkv7_triton_step import SQUARED_RELU, Batch, activate, cached, find_group, only_if, options, pick, wait
 
 
 @triton.jit
@@ -159,12 +147,14 @@ def _gemv(
     mixers, matrices, activations = zip(*products, strict=True)
     weights = tuple(map(bits, matrices))
     sizes = tuple(len(weight) for weight in weights)
+    norm = affine(mixing.norm.weight, mixing.norm.bias) if mixing else ()
     _gemv_kernel[(sum(triton.cdiv(size, launch.outputs * launch.tiles) for size in sizes),)](
         source,
         weights,
         tuple(matrix.scale for matrix in matrices),
         tuple(outs),
-        *((mixing.batch, mixing.position, mixing.shift, norm_weights(mixing.norm)) if mixing else ((), 0, None, ())),
+        *((mixing.batch, mixing.position, mixing.shift) if mixing else ((), 0, None)),
+        norm,
         mixers,
         *((bits(value), value.scale) if value else (None, None)),
         CODING=coding(matrices[0]),
@@ -178,12 +168,7 @@ def _gemv(
     )
 
 
-def mix_and_project(
-    hidden: Tensor,
-    mixing: Mixing,
-    products: Sequence[Product],
-    launch: Launch,
-) -> list[Tensor]:
+def mix_and_project(hidden: Tensor, mixing: Mixing, products: Sequence[Product], launch: Launch) -> list[Tensor]:
     """For each `(mixer, weight, activation)`, its blend's projection. The weights must be `alike`."""
     outs = [hidden.new_empty(1, len(weight.values)) for _, weight, _ in products]
     _gemv(hidden, products, outs, launch, mixing)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_launch import tl, triton
-from .rwkv7_triton_math import load, standardize, wkv_inputs, wkv_output
-from .rwkv7_triton_step import Batch, cached, load_affine, norm_weights, options, wait
+from .rwkv7_triton_math import affine, load, load_affine, standardize, wkv_inputs, wkv_output
+from .rwkv7_triton_step import Batch, cached, options, wait
 
 STRIPE = tl.constexpr(32)  # ranks that the threads of a program hold side by side
 
@@ -151,7 +151,7 @@ def wkv_step(
         tuple(gates),
         att.expansions,
         (att.w0, att.a0, att.v0, att.k_k, att.k_a, att.r_k),
-        norm_weights(att.ln_x),
+        affine(att.ln_x.weight, att.ln_x.bias),
         scratch,
         out,
         RANKS=tuple(gate.shape[1] for gate in gates) if expand else (),

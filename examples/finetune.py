@@ -56,6 +56,7 @@ def main() -> None:
             logging_steps=10,
             save_strategy="no",
             bf16=fast,
+            fp16=gpu and not fast,
             use_cpu=not gpu,
         )
         Trainer(model, settings, train_dataset=[{"input_ids": row, "labels": row} for row in rows]).train()

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rwkv7 import rwkv7_cpu_matmul
 from rwkv7.cli.models import choose_dtype
+from rwkv7.matrix_rwkv7 import Matrix
 from rwkv7.rwkv7_cpu_matmul import product, scaled_product, sparse_product
 
 BOUNDS = {torch.float32: 1e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
@@ -71,7 +72,7 @@ def test_scaled_products(processor, dtype, kind, inputs, offset):
     scale = torch.rand(1, 301) / 1000
     for rows in (1, 3, 20):
         x = (torch.randn(1 + rows * inputs) * 100).to(dtype)[1:].view(rows, inputs)
-        y = scaled_product(codes, scale, rows, dtype)(x)
+        y = scaled_product(Matrix(codes.t(), scale.t()), rows, dtype)(x)
         assert y.dtype == dtype
         assert error(y, x.double() @ codes.double() * scale) < BOUNDS[dtype]
 
@@ -79,7 +80,8 @@ def test_scaled_products(processor, dtype, kind, inputs, offset):
 def test_every_fp8_code_is_widened_exactly():
     codes = torch.arange(256).to(torch.uint8)
     codes = codes[codes % 128 != 127].view(torch.float8_e4m3fn)[None]
-    assert torch.equal(scaled_product(codes, torch.ones(1, 1), 1, torch.float32)(torch.ones(1, 1)), codes.float())
+    multiply = scaled_product(Matrix(codes.t(), torch.ones(codes.shape[1], 1)), 1, torch.float32)
+    assert torch.equal(multiply(torch.ones(1, 1)), codes.float())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

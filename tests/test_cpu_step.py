@@ -142,6 +142,19 @@ def test_changes_are_followed(steps, change, still_steps):
     assert bool(steps) == bool(moved(model)) == still_steps
 
 
+def test_a_change_by_a_logits_processor_is_followed():
+    def logits_with_a_change(model):
+        def change(ids, scores):
+            if ids.shape[1] == 5:
+                add_bias(model)
+            return scores
+
+        options = {"logits_processor": [change], "output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=6, **options).logits)
+
+    assert error(*map(logits_with_a_change, pair())) < 2e-5
+
+
 def test_autocast_is_left_to_the_modules(steps):
     model, plain = pair()
     decode(model), steps.clear()
