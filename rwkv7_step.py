@@ -109,8 +109,9 @@ class Step:
         if not (plan.key and plan.value and key and value):
             return ffn.feed_forward(x)[None]
         scale = FP16_SQUARE_SCALE if x.dtype == torch.float16 else 1.0
-        (activations,) = project([(x, key, SQUARED_RELU.value)], plan.key, 1 / scale)
-        return project([(activations, value, LINEAR)], plan.value, scale, in_parts=True)[0]
+        active = x.new_empty(len(key.values), dtype=torch.int32) if plan.value.sparse else None
+        (activations,) = project([(x, key, SQUARED_RELU.value)], plan.key, 1 / scale, active=active)
+        return project([(activations, value, LINEAR)], plan.value, scale, in_parts=True, active=active)[0]
 
 
 def _is_all_matrices(block: Any) -> bool:

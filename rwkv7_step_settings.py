@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 SHORT_PROMPT = 128  # tokens
+SPARSE_TOKENS = 16  # One tile. With more, hardly any of the FFN's units is zero for them all.
+SPARSE_WIDTH = 2048  # A narrower FFN is bound by latency, and skipping units would only add to that.
 CODED_TOKENS = 512  # Up to here, a product reads 8-bit weights directly.
 
 
@@ -21,6 +23,7 @@ class Launch(NamedTuple):
     tiles: int = 1  # tiles that a program takes in turn, for one token
     parts: int = 1  # programs that share the sum over the inputs
     stages: int = 1  # tiles in flight
+    sparse: bool = False  # whether it skips the inputs that are zero for every token
     overlap: bool = False  # whether it starts before its predecessor ends
 
 
@@ -172,4 +175,5 @@ def _several_tokens(config: Any, tokens: int, coded: bool, mix: Launch, card: Ca
     # Products that are bound by arithmetic are better left to cuBLAS.
     if tokens > (CODED_TOKENS if coded else 128) and tokens * width > 2**19:
         return launches._replace(rkv=None)
-    return launches._replace(output=matmul(width, width), key=matmul(units), value=matmul(width, units))
+    value = matmul(width, units)._replace(sparse=tokens <= SPARSE_TOKENS and width >= SPARSE_WIDTH)
+    return launches._replace(output=matmul(width, width), key=matmul(units), value=value)

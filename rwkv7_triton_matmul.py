@@ -25,6 +25,7 @@ def _matmul_kernel(
     weights: tl.tuple,
     row_scales: tl.tuple,
     outs: tl.tuple,
+    active: tl.tensor,
     tokens: tl.tensor,
     sizes: tl.tuple,
     depths: tl.tuple,
@@ -61,7 +62,10 @@ def _matmul_kernel(
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps):
         k = first + step * BLOCK_K + tl.arange(0, BLOCK_K)
-        left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & (k < depth)[None, :], 0)
+        wanted = k < depth
+        if active is not None and ACTIVATIONS[0] != SQUARED_RELU:
+            wanted = tl.load(active + k, wanted, 0) != 0
+        left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & wanted[None, :], 0)
         right = tl.load(x + k[:, None] + m * depth, (k < depth)[:, None] & (m < tokens), 0.0)
         y = tl.dot(decode(left, right.dtype, CODING), right, y)
     if CODING != PLAIN:
@@ -69,13 +73,23 @@ def _matmul_kernel(
     y = activate(y, pick(ACTIVATIONS, group)) * scale
     if ACTIVATIONS[0] == SQUARED_RELU and out.dtype.element_ty == tl.float16:
         y = tl.where(y > FP16_MAX, FP16_MAX, y)
+    if active is not None and ACTIVATIONS[0] == SQUARED_RELU:
+        tl.store(active + n, tl.max((y != 0).to(tl.int32), 1, keep_dims=True), n < size)
     tl.store(out + (tl.program_id(2) * tokens + m) * size + n, y, (m < tokens) & (n < size))
 
 
-def project(products: Sequence[Product], launch: Launch, scale: float = 1.0, in_parts: bool = False) -> list[Tensor]:
+def project(
+    products: Sequence[Product],
+    launch: Launch,
+    scale: float = 1.0,
+    in_parts: bool = False,
+    active: Tensor | None = None,
+) -> list[Tensor]:
     """`activation(x @ weight.T) * scale` for each `(x, weight, activation)`, in one launch.
 
     The weights must be `alike`. `in_parts` returns FP32 partial sums along a new first axis.
+    `active` serves one product over one tile of tokens. A squared ReLU marks in it the units that any token fires,
+    and the next product reads the weights of those alone.
     """
     xs, matrices, activations = zip(*products, strict=True)
     weights = tuple(map(bits, matrices))
@@ -90,6 +104,7 @@ def project(products: Sequence[Product], launch: Launch, scale: float = 1.0, in_
         weights,
         tuple(matrix.scale for matrix in matrices),
         outs,
+        active,
         tokens,
         sizes,
         depths,
@@ -101,7 +116,7 @@ def project(products: Sequence[Product], launch: Launch, scale: float = 1.0, in_
         BLOCK_N=launch.outputs,
         BLOCK_K=launch.inputs,
         PARTS=parts,
-        num_stages=launch.stages,
+        num_stages=2 * launch.stages - 1 if launch.sparse else launch.stages,  # Half of them load `active`.
         **options(launch),
     )
     return list(outs)

@@ -49,8 +49,8 @@ def _mix_kernel(
         last = standardize(last, mask, WIDTH, EPS) * weight + bias
         before = tl.where(column == 0, before, last)
     tl.store(kept, last, keeps)
-    for i in tl.static_range(len(mixers)):
-        tl.store(out + i * stride + cells, x + (before - x) * blends[i], mask)
+    for i in tl.static_range(len(mixers)):  # An idle row gets zeros, so that it fires none of the FFN's units.
+        tl.store(out + i * stride + cells, tl.where(slot >= 0, x + (before - x) * blends[i], 0.0), mask)
     if len(mixers) == 0:
         tl.store(out + cells, x, mask)
 

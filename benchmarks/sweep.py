@@ -104,6 +104,7 @@ class Case:
         with torch.no_grad():
             model(self.ids.cuda(), cache=self.start)
             self.expected = model(self.ids.cuda(), cache=self.start.copy()).last_hidden_state
+        config.backend = "auto"
         self.step = Step(model, decoder.table, rows, 1)
 
     def graph(self, plan: Plan) -> tuple:

@@ -8,7 +8,7 @@ import torch
 from compile_ahead import SHARED_MEMORY, compile_ahead
 from helpers import decoder_of, error, random_ids, random_model, read, state_error
 
-from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM, decoder_rwkv7, device_loop_rwkv7
+from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM, decoder_rwkv7, device_loop_rwkv7, rwkv7_step_settings
 from rwkv7.generation_rwkv7 import CACHE_NAME
 
 pytest.importorskip("triton")
@@ -57,6 +57,22 @@ def test_one_token_with_few_and_with_many_ffn_units_a_program(device, units, ste
     units *= 16 if device == "cuda" else 1
     assert step_error(random_model(device, backend="triton", hidden_size=64, intermediate_size=units)) < 2e-5
     assert steps
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (3, 1), (1, 2)])
+def test_a_few_tokens_read_only_the_ffn_units_that_they_fire(device, shape, monkeypatch):
+    """The other units' weights are NaN here. The graph for three rows has a fourth, which is idle."""
+    monkeypatch.setattr(rwkv7_step_settings, "SPARSE_WIDTH", 0)
+    model, plain = (random_model(device, torch.float16, backend=backend) for backend in ("triton", "torch"))
+    ids, (_, start), inputs = random_ids(model, *shape), read(plain, random_ids(model, shape[0], 3)), []
+    for block in plain.rwkv7.blocks:
+        block.ffn.key.register_forward_hook(lambda module, args, output: inputs.append(output.flatten(0, 1)))
+    expected, _ = read(plain, ids, start.copy())
+    for block, x in zip(model.rwkv7.blocks, inputs, strict=True):
+        silent = (x < -0.05).all(0)
+        assert silent.sum() > 10
+        block.ffn.value.weight.data[:, silent] = torch.nan
+    assert error(read(model, ids, start)[0], expected) < TOLERANCE[torch.float16]
 
 
 @pytest.mark.parametrize("batch", [1, 2])
