@@ -18,6 +18,7 @@ from .inputs_rwkv7 import Tokens
 from .inspection_rwkv7 import Snapshot
 from .linear_rwkv7 import linear
 from .processors_rwkv7 import Stops, TurnEnd
+from .rwkv7_step_settings import SHORT_PROMPT
 from .sampling_rwkv7 import IDLE, RING, SUPPORTED, Sampling, read_sampling
 
 if TYPE_CHECKING:
@@ -61,10 +62,11 @@ def compile_side_by_side(model: Any, rows: int) -> None:
             Sampler(step.ids, step.slots, vocab_size).choose(step.output.new_empty(len(step.slots), vocab_size))
 
     decoder.compiled = True
-    cu_seqlens = torch.arange(2, dtype=torch.int32, device=decoder.device) * 32
     with GRAPH_LOCK, ThreadPoolExecutor(1) as pool:
         job = pool.submit(idle_step)
-        model.base_model._run_blocks(decoder.embed(cu_seqlens.new_zeros(1, 32)), cu_seqlens, [])
+        for tokens in SHORT_PROMPT, SHORT_PROMPT + 1:  # one length for each tiling
+            cu_seqlens = torch.tensor([0, tokens], dtype=torch.int32, device=decoder.device)
+            model.base_model._run_blocks(decoder.embed(cu_seqlens.new_zeros(1, tokens)), cu_seqlens, [])
         job.result()
 
 

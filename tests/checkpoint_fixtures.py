@@ -41,6 +41,7 @@ def pypi_model(path):
     with mock.patch.dict(os.environ, RWKV_V7_ON="1"), mock.patch.multiple(torch.jit, create=True, **eager):
         from rwkv.model import RWKV
 
+        torch.backends.cuda.matmul.allow_tf32 = False  # Importing it turns that on for the whole process.
         return RWKV(str(path.with_suffix("")), "cpu fp32")
 
 
