@@ -10,6 +10,7 @@ from .cache_rwkv7 import Rwkv7Cache
 from .graphs_rwkv7 import GRAPH_LOCK, Shelf, capture
 from .inputs_rwkv7 import Tokens, is_tracing
 from .inspection_rwkv7 import Snapshot, embedding_table, is_capturable, is_ours, matrix_of
+from .matrix_rwkv7 import quantized
 from .prompt_graph_rwkv7 import PromptGraphs
 from .rwkv7_kernels import use_triton
 
@@ -76,7 +77,8 @@ class Decoder:
 
     def __init__(self, model: Any) -> None:
         self.device = model.ln_out.weight.device
-        self.steps, self.prompts = Shelf(MAX_GRAPHS, self.device), PromptGraphs(model.config, self.device)
+        self.steps = Shelf(MAX_GRAPHS, self.device)
+        self.prompts = PromptGraphs(model.config, self.device, coded=any(map(quantized, model.parameters())))
         self.column_major = make_column_major(model) if is_fusable(model) else []
         self.usable, self.compiled = bool(self.column_major), False
         if self.usable:

@@ -51,13 +51,15 @@ class PromptGraphs:
     They share their working memory, and the buffers that they read their inputs from and leave their results in.
     """
 
-    def __init__(self, config: Any, device: torch.device) -> None:
+    def __init__(self, config: Any, device: torch.device, coded: bool) -> None:
         self.config, self.device, self.shelf = config, device, Shelf(MAX_GRAPHS, device)
         self.max_tokens = self.max_rows = 0
         if device.type == "cuda":
             card, width = torch.cuda.get_device_properties(device), config.hidden_size
             # Beyond this much arithmetic in a layer, the card sets the pace and not the host.
-            self.max_tokens = min({7: 2**32, 8: 2**33}.get(card.major, 2**34) // width**2, MAX_TOKENS)
+            work = {7: 2**32, 8: 2**33}.get(card.major, 3 * 2**33)
+            work *= 2 if coded else 1  # Products with 8-bit weights take longer to launch.
+            self.max_tokens = min(work // width**2, MAX_TOKENS)
             state_bytes = 4 * config.num_hidden_layers * width * config.head_dim
             self.max_rows = min(max(int(STATE_SHARE * card.total_memory) // state_bytes, 1), MAX_ROWS)
         self.first: Callable[[], object] | None = None

@@ -20,6 +20,7 @@ FEW_ROWS = 8  # Up to here, a routine that reads the matrix once for each row ca
 BAG_ELEMENTS = 1 << 17  # A thread is not worth waking for less.
 MAX_BAGS = 16
 ONEDNN_WORK = 1 << 20  # multiplications. Below this, setting up oneDNN takes longer than BLAS does in all.
+SWAPPED_ROWS = range(FEW_ROWS, 33)  # oneDNN repacks its second operand, so with these rows `x` takes that place.
 PIECE_ELEMENTS = 1 << 22  # How much of a matrix is widened at a time.
 
 
@@ -63,7 +64,9 @@ def product(matrix: Tensor, rows: int) -> Product:
         return lambda x: _widened(matrix, x.float()).to(x.dtype)
     if _onednn_wins(matrix, rows):
         weight = matrix.t()
-        return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+        if matrix.dtype == torch.float32 and rows in SWAPPED_ROWS and weight.is_contiguous():
+            return lambda x: _onednn(weight, x.contiguous()).t().contiguous()
+        return lambda x: _onednn(x, weight)
     return lambda x: x.mm(matrix)
 
 
@@ -105,6 +108,10 @@ def over_rows(x: Tensor, choose: Callable[[int], Product]) -> Tensor:
     """Applies the product that `choose` gives for so many rows to an `x` with any leading axes."""
     rows = x.flatten(0, -2)
     return choose(len(rows))(rows).unflatten(0, x.shape[:-1])
+
+
+def _onednn(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
 def _onednn_wins(matrix: Tensor, rows: int) -> bool:
@@ -152,4 +159,6 @@ def _bags(matrix: Tensor, rows: int) -> Product:
 
 def _sum_bags(matrix: Tensor, units: Tensor, starts: Tensor, factors: Tensor, parts: int) -> Tensor:
     sums = torch.embedding_bag(matrix, units, starts, False, 0, False, factors)[0]
-    return sums if parts == 1 else sums.view(-1, parts, sums.shape[1]).sum(1)
+    if parts == 1:
+        return sums
+    return sums.sum(0, True) if starts.numel() == parts else sums.view(-1, parts, sums.shape[1]).sum(1)

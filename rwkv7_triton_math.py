@@ -6,12 +6,12 @@ The arithmetic takes and returns FP32 and works along the last axis. `rwkv7_refe
 from torch import Tensor
 
 from .rwkv7_reference_mixing import MAX_DECAY_RATE, SHORTEST_KEY
-from .rwkv7_triton_launch import tl, triton
+from .rwkv7_triton_launch import helper, tl
 
 DECAY_RATE, KEY_FLOOR = tl.constexpr(MAX_DECAY_RATE), tl.constexpr(SHORTEST_KEY)
 
 
-@triton.jit
+@helper
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, 0.0).to(tl.float32)
 
@@ -21,7 +21,7 @@ def affine(weight: Tensor, bias: Tensor | None) -> tuple:
     return (weight,) if bias is None else (weight, bias)
 
 
-@triton.jit
+@helper
 def load_affine(norm: tl.tuple, channels: tl.tensor, mask: tl.tensor) -> tuple:
     weight = load(norm[0] + channels, mask)
     bias = tl.zeros_like(weight)
@@ -30,7 +30,7 @@ def load_affine(norm: tl.tuple, channels: tl.tensor, mask: tl.tensor) -> tuple:
     return weight, bias
 
 
-@triton.jit
+@helper
 def load_residual(
     hidden: tl.tensor,
     updates: tl.tensor,
@@ -47,7 +47,7 @@ def load_residual(
     return x
 
 
-@triton.jit
+@helper
 def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
     """Starts moving these addresses' cache lines into L2."""
     tl.inline_asm_elementwise(
@@ -60,32 +60,32 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
     )
 
 
-@triton.jit
+@helper
 def total(x: tl.tensor) -> tl.tensor:
     return tl.sum(x, -1, keep_dims=True)
 
 
-@triton.jit
+@helper
 def centre(x: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, EPS: tl.constexpr) -> tuple:
     """`x` less its mean, and one over its deviation."""
     centred = tl.where(mask, x - total(x) / SIZE, 0.0)
     return centred, tl.rsqrt(total(centred * centred) / SIZE + EPS)
 
 
-@triton.jit
+@helper
 def standardize(x: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
     """A norm without its weight and bias. `x` is zero outside `mask`, and so is the result."""
     centred, scale = centre(x, mask, SIZE, EPS)
     return centred * scale
 
 
-@triton.jit
+@helper
 def standardize_backward(grad: tl.tensor, standard: tl.tensor, scale: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """`standard` is the forward result, and `scale` is that of `centre`."""
     return (grad - total(grad) / SIZE - standard * (total(grad * standard) / SIZE)) * scale
 
 
-@triton.jit
+@helper
 def wkv_inputs(
     k: tl.tensor,
     v: tl.tensor,
@@ -104,7 +104,7 @@ def wkv_inputs(
     return w_log, k * (1 + (rate - 1) * k_a), v + (v_first - v) * tl.sigmoid(blend), -unit_key, unit_key * rate
 
 
-@triton.jit
+@helper
 def wkv_output(
     normed: tl.tensor, r: tl.tensor, k: tl.tensor, v: tl.tensor, gate: tl.tensor, r_k: tl.tensor
 ) -> tl.tensor:

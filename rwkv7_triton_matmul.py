@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
-from .rwkv7_triton_codes import PLAIN, bits, coding, decode, load_scale
+from .rwkv7_triton_codes import PLAIN, bits, coding, decode_pairs, load_scale
 from .rwkv7_triton_launch import tl, triton
 from .rwkv7_triton_math import prefetch
 from .rwkv7_triton_step import IDENTITY, SQUARED_RELU, activate, find_group, options, pick, wait
@@ -67,7 +67,7 @@ def _matmul_kernel(
             wanted = tl.load(active + k, wanted, 0) != 0
         left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & wanted[None, :], 0)
         right = tl.load(x + k[:, None] + m * depth, (k < depth)[:, None] & (m < tokens), 0.0)
-        y = tl.dot(decode(left, right.dtype, CODING), right, y)
+        y = tl.dot(decode_pairs(left, right, CODING), right, y)
     if CODING != PLAIN:
         y *= load_scale(pick(row_scales, group) + n, n < size, CODING)
     y = activate(y, pick(ACTIVATIONS, group)) * scale

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .rwkv7_step_settings import Launch
-from .rwkv7_triton_launch import OPTIONS, tl, triton
+from .rwkv7_triton_launch import OPTIONS, helper, tl, triton
 from .rwkv7_triton_math import affine, load, load_affine, standardize
 
 IDENTITY, TANH, SIGMOID, SQUARED_RELU = (tl.constexpr(code) for code in range(4))
@@ -26,7 +26,7 @@ def options(launch: Launch) -> dict:
     return {"num_warps": launch.warps, "PDL": launch.overlap, "launch_pdl": launch.overlap} | OPTIONS
 
 
-@triton.jit
+@helper
 def wait(PDL: tl.constexpr) -> None:
     """Waits for the kernel before, and lets the next one start.
 
@@ -37,19 +37,19 @@ def wait(PDL: tl.constexpr) -> None:
         tl.extra.cuda.gdc_launch_dependents()
 
 
-@triton.jit
+@helper
 def cached(addresses: tl.tensor, index: tl.tensor, slot: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Where a row of one of the cache's tensors starts."""
     return tl.multiple_of(tl.load(addresses + index).to(tl.pointer_type(tl.float32)), 16) + slot * SIZE
 
 
-@triton.jit
+@helper
 def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`mask & condition`, in a form that Triton's interpreter types correctly for a scalar condition."""
     return tl.where(condition, mask.to(tl.int32), 0) != 0
 
 
-@triton.jit
+@helper
 def pick(choices: tl.tuple, index: tl.tensor) -> tl.tensor:
     choice = choices[0]
     for i in tl.static_range(1, len(choices)):
@@ -57,7 +57,7 @@ def pick(choices: tl.tuple, index: tl.tensor) -> tl.tensor:
     return choice
 
 
-@triton.jit
+@helper
 def find_group(block: tl.tensor, sizes: tl.tuple, BLOCK: tl.constexpr) -> tuple:
     """Programs take each matrix of a group in turn, BLOCK outputs at a time. Returns this one's matrix and block."""
     group = tl.zeros_like(block)
@@ -69,7 +69,7 @@ def find_group(block: tl.tensor, sizes: tl.tuple, BLOCK: tl.constexpr) -> tuple:
     return group, block
 
 
-@triton.jit
+@helper
 def activate(x: tl.tensor, code: tl.tensor) -> tl.tensor:
     if code == TANH:
         x = 2 * tl.sigmoid(2 * x) - 1

@@ -26,6 +26,7 @@ class PypiRwkv:
         os.environ["RWKV_V7_ON"] = "1"
         from rwkv.model import RWKV
 
+        torch.backends.cuda.matmul.allow_tf32 = False  # Importing it turns that on for the whole process.
         self.model = RWKV(str(pth.with_suffix("")), f"{model.device.type} {PRECISIONS[model.dtype]}")
 
     def __call__(self, ids: Tensor, **options: object) -> SimpleNamespace:

@@ -34,6 +34,12 @@ def quantized_model(quantization, device, dtype=torch.float32, names=("blocks",)
     return model
 
 
+def every_code(kind):
+    """FP8's leave out its two NaNs, and repeat two others to make up the number."""
+    codes = torch.arange(256).to(torch.uint8)
+    return codes.view(torch.int8) if kind == "int8" else (codes - (codes % 128 == 127).byte()).view(torch.float8_e4m3fn)
+
+
 def worst_error(model, batch, *widths):
     plain, errors, cache, expected_cache = widened(model), [], None, None
     for width in widths:
@@ -63,13 +69,28 @@ def test_a_wide_model_at_each_size_of_product(device, kind, dtype, batch, length
 
 
 @each_format
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_every_code_reaches_the_tensor_cores_exactly(device, kind, dtype):
+    from rwkv7.matrix_rwkv7 import Matrix
+    from rwkv7.rwkv7_triton_matmul import LINEAR, project
+
+    if not rwkv7_step_settings.Card.of(torch.device(device)).multiplies(dtype):
+        pytest.skip("this card leaves the product to cuBLAS")
+    shuffles = torch.rand(256, 32).argsort(0)  # Codes are decoded in pairs, so each meets many neighbours.
+    codes = every_code(kind)[shuffles].to(device)
+    x, launch = torch.eye(32, device=device, dtype=dtype), rwkv7_step_settings.Launch(4, 64, 32, 16)
+    for values in codes, codes.t().contiguous().t():
+        (y,) = project([(x, Matrix(values, x.new_ones(len(codes), 1)), LINEAR)], launch)
+        assert torch.equal(y.t().float(), codes.float())
+
+
+@each_format
 def test_every_code_is_decoded_exactly(device, kind):
     from rwkv7.matrix_rwkv7 import Matrix
     from rwkv7.rwkv7_triton_codes import dequantize
     from rwkv7.rwkv7_triton_step_single import add_projection
 
-    codes = torch.arange(256, device=device).to(torch.uint8)
-    codes = codes.view(torch.int8) if kind == "int8" else codes[codes % 128 != 127][2:].view(torch.float8_e4m3fn)
+    codes = every_code(kind).to(device)
     matrix = Matrix(
         codes.view(torch.uint8)[:, None].repeat(1, 4).view(codes.dtype), torch.ones(len(codes), 1).to(device)
     )

@@ -1,6 +1,8 @@
 """The fused decode step against the modules: in Triton's interpreter without a GPU, and under graphs with one."""
 
 import copy
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -192,6 +194,26 @@ def test_graphs_are_bounded_and_freed_with_the_model(device, monkeypatch):
     assert len(decoder().steps.idle) == 2
     del model
     assert decoder() is None
+
+
+CACHE_KEYS = """
+import importlib, sys
+modules = {name: vars(importlib.import_module(f"rwkv7.rwkv7_triton_{name}")) for name in sys.argv[1:]}
+keys = [(n, kernel.cache_key) for module in modules.values() for n, kernel in module.items() if n.endswith("_kernel")]
+print(*sorted(keys), sep="\\n")
+"""
+
+
+def test_cache_keys_do_not_depend_on_which_thread_compiles_first(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    prompt = ["mixing_shift", "matmul", "codes", "mixing_heads", "chunk_walk", "mixing_relu"]
+    step = ["step", "step_shift", "step_single", "step_wkv", "sampling"]
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", CACHE_KEYS, *order], text=True).splitlines()
+        for order in (prompt + step, step + prompt)
+    )
+    assert len(first) > len(prompt + step)
+    assert first == second
 
 
 def launch_steps(width, ranks, dtype, shapes):
