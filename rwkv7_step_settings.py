@@ -12,7 +12,7 @@ import torch
 SHORT_PROMPT = 128  # tokens
 SPARSE_TOKENS = 16  # One tile. With more, hardly any of the FFN's units is zero for them all.
 SPARSE_WIDTH = 2048  # A narrower FFN is bound by latency, and skipping units would only add to that.
-CODED_TOKENS = 512  # Up to here, a product reads 8-bit weights directly.
+CODED_TOKENS = 1024  # Up to here, a product reads 8-bit weights directly.
 
 
 class Launch(NamedTuple):
@@ -136,28 +136,42 @@ def _one_token(config: Any, coded: bool, mix: Launch, card: Card) -> Plan:
 
 def _matmul(tokens: int, coded: bool, card: Card, outputs: float, split: int = 0) -> Launch:
     """About one program a processor, as deeply pipelined as fits. `split` is a sum's length, if it may be cut."""
+    if coded and (launch := _large_coded_matmul(tokens, card, outputs, split)):
+        return launch
     block_m, block_n = _power_of_two(tokens, 16, 128), 64
 
     def programs() -> float:
         return outputs / block_n * -(-tokens // block_m)
 
-    def most_parts() -> int:
-        crowd = 4 if coded and tokens <= 64 else 1  # While one program decodes its weights, others can load theirs.
-        return max(int(min(crowd * card.processors / programs(), split / 384, 8 if crowd > 1 else 4)), 1)
-
-    # Decoding a tile of weights holds up the tensor cores, so it should serve as many tokens as fit.
-    if coded and tokens > 128 and outputs >= 4096 and card.shared_memory >= 160 << 10:
-        block_m, block_n = 256, 128
-        return Launch(8, block_n, 64, block_m, parts=most_parts(), stages=4)
     if programs() > card.processors and block_m == 128:
         block_n = 128
-    parts = most_parts()
+    crowd = 4 if coded and tokens <= 64 else 1  # While one program decodes its weights, others can load theirs.
+    parts = _parts(crowd * card.processors / programs(), split, 8 if crowd > 1 else 4)
     while programs() * parts <= card.processors / 2 and block_m > 16:
         block_m //= 2
     memory = card.shared_memory * (0.85 if programs() * parts <= card.processors else 0.47)
     inputs = 128 if memory >= 4 * 256 * (block_m + block_n) else 64
     stages = min(max(int(memory // (2 * inputs * (block_m + block_n))), 2), 6)
     return Launch(8 if block_n == 128 else 4, block_n, inputs, block_m, parts=parts, stages=stages)
+
+
+def _large_coded_matmul(tokens: int, card: Card, outputs: float, split: int) -> Launch | None:
+    """Decoding a tile of weights holds up the tensor cores, so each should serve as many tokens as fit."""
+    if outputs < 4096 or card.shared_memory < 160 << 10:
+        return None
+    block_m = _power_of_two(tokens, 16, 256)
+    parts = _parts(card.processors / (outputs / 128 * -(-tokens // block_m)), split, 4)
+    stages = 3 if block_m == 128 else 4
+    if block_m == 256:
+        return Launch(8, 128, 64, block_m, parts=parts, stages=stages)
+    if outputs / 64 > card.processors:  # Two programs share a processor, and one multiplies while the other decodes.
+        return Launch(4, 64, 128, block_m, stages=stages)
+    return Launch(8, 128, 128, block_m, parts=parts, stages=stages) if split >= 4096 else None
+
+
+def _parts(room: float, split: int, most: int) -> int:
+    """How many programs share a sum, where the card has `room` for so many."""
+    return max(int(min(room, split / 384, most)), 1)
 
 
 def _time_mix(width: int, tokens: int, coded: bool, card: Card) -> TimeMix:

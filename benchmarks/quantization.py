@@ -42,8 +42,9 @@ def main() -> None:
     parser.add_argument("--size", choices=SHAPES, default="7.2B")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--cap", type=float, default=14, help="GiB that loading a quantised model may use")
-    parser.add_argument("--decode", nargs="*", type=int, default=[1, 8, 32], metavar="BATCH")
-    parser.add_argument("--prefill", nargs="*", default=["1x128", "1x512", "1x2048", "8x1024"], metavar="BATCHxTOKENS")
+    parser.add_argument("--decode", nargs="*", type=int, default=[1, 8, 32, 128], metavar="BATCH")
+    prefill = ["1x128", "1x320", "1x512", "1x640", "1x1024", "1x2048", "8x1024"]
+    parser.add_argument("--prefill", nargs="*", default=prefill, metavar="BATCHxTOKENS")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

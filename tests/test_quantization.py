@@ -62,10 +62,19 @@ def test_prompts_and_steps_match(device, kind, dtype, batch):
 @pytest.mark.gpu
 @each_format
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize(("batch", "length"), [(1, 100), (1, 300), (1, 700), (40, 20), (600, 2)])
+@pytest.mark.parametrize(("batch", "length"), [(1, 100), (1, 300), (1, 700), (1, 1100), (40, 20), (1100, 2)])
 def test_a_wide_model_at_each_size_of_product(device, kind, dtype, batch, length):
     model = quantized_model(config(kind), device, dtype, hidden_size=1088, intermediate_size=4352)
     assert worst_error(model, batch, length, 1, 1) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@each_format
+@pytest.mark.parametrize(("batch", "length"), [(3, 20), (50, 2), (100, 3), (1, 600)])
+def test_the_tiles_of_the_widest_models(device, kind, batch, length):
+    shape = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 1}
+    model = quantized_model(config(kind), device, torch.float16, **shape)
+    assert worst_error(model, batch, length, 1) < TOLERANCE[torch.float16]
 
 
 @each_format

@@ -29,7 +29,7 @@ from rwkv7.rwkv7_step_settings import CODED_TOKENS, SHORT_PROMPT
 SPILLS = 128  # bytes of stack a thread
 # These hold a chunk's tiles in registers. Outside Hopper a product's operands are there too, and some spill.
 CHUNK_SPILLS = {"_walk_kernel": 768, "_gradient_kernel": 1536}
-PROMPTS = (16, SHORT_PROMPT, 256, CODED_TOKENS, 2048)  # tokens: one length for each tiling
+PROMPTS = (16, SHORT_PROMPT, 256, 512, CODED_TOKENS, 2048)  # tokens: one length for each tiling
 STEPS = [(rows, 1) for rows in sorted({bucket(rows) for rows in range(1, 513)})] + [(1, 4), (4, MAX_STEP_TOKENS)]
 
 
