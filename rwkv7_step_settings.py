@@ -4,6 +4,7 @@ The rules come from `benchmarks/sweep.py` on an H100. Other cards get them scale
 """
 
 import functools
+import math
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ class Launch(NamedTuple):
     warps: int
     outputs: int = 0  # output channels in a tile
     inputs: int = 0  # input channels in a tile, for several tokens
-    tokens: int = 0  # tokens in a tile
+    tokens: int = 0  # tokens in a tile: a power of two, or for a matrix product the sum of two
     tiles: int = 1  # tiles that a program takes in turn, for one token
     parts: int = 1  # programs that share the sum over the inputs
     stages: int = 1  # tiles in flight
@@ -83,12 +84,12 @@ def plan(config: Any, tokens: int, single: bool, coded: bool, dtype: torch.dtype
 
 
 def prompt_time_mix(width: int, tokens: int, coded: bool, dtype: torch.dtype, device: torch.device) -> TimeMix | None:
-    """One tiling serves short prompts and one the rest, so a new length rarely compiles."""
+    """With plain weights, one tiling serves short prompts and one the rest, so a new length compiles nothing."""
     card = Card.of(device)
     if not card.multiplies(dtype):
         return None
     if tokens > SHORT_PROMPT:
-        rkv = _matmul(CODED_TOKENS, coded, card, 3 * width) if coded and tokens <= CODED_TOKENS else None
+        rkv = _matmul(tokens, coded, card, 3 * width) if coded and tokens <= CODED_TOKENS else None
         return rkv, Launch(4, 128, 64, 64, stages=4), Launch(8, 128, 32, 128, stages=3)
     return _overlapped(_time_mix(width, SHORT_PROMPT, coded, card), card)
 
@@ -98,7 +99,7 @@ def quantized_product(tokens: int, shape: torch.Size, dtype: torch.dtype, device
     card = Card.of(device)
     if not card.multiplies(dtype) or tokens > CODED_TOKENS:
         return None
-    return _matmul(16 if tokens <= 16 else _power_of_two(tokens, SHORT_PROMPT, CODED_TOKENS), True, card, *shape)
+    return _matmul(16 if tokens <= 16 else max(tokens, SHORT_PROMPT), True, card, *shape)
 
 
 def _overlapped(launches: tuple, card: Card) -> tuple:
@@ -159,14 +160,25 @@ def _large_coded_matmul(tokens: int, card: Card, outputs: float, split: int) -> 
     """Decoding a tile of weights holds up the tensor cores, so each should serve as many tokens as fit."""
     if outputs < 4096 or card.shared_memory < 160 << 10:
         return None
-    block_m = _power_of_two(tokens, 16, 256)
-    parts = _parts(card.processors / (outputs / 128 * -(-tokens // block_m)), split, 4)
+
+    def programs(block_m: int) -> float:
+        return outputs / 128 * -(-tokens // block_m)
+
+    def parts(block_m: int) -> int:
+        return _parts(card.processors / programs(block_m), split, 4)
+
+    def duration(block_m: int) -> float:
+        """Decoding takes about as long as 32 more tokens would."""
+        return math.ceil(programs(block_m) / card.processors) * (block_m + 32) / parts(block_m)
+
+    if tokens > 128:
+        block_m = min((256, 192, 320) if card.capability == 90 else (256, 192), key=duration)  # Others would spill.
+        return Launch(8, 128, 64, block_m, parts=parts(block_m), stages=4)
+    block_m = _power_of_two(tokens, 16, 128)
     stages = 3 if block_m == 128 else 4
-    if block_m == 256:
-        return Launch(8, 128, 64, block_m, parts=parts, stages=stages)
     if outputs / 64 > card.processors:  # Two programs share a processor, and one multiplies while the other decodes.
         return Launch(4, 64, 128, block_m, stages=stages)
-    return Launch(8, 128, 128, block_m, parts=parts, stages=stages) if split >= 4096 else None
+    return Launch(8, 128, 128, block_m, parts=parts(block_m), stages=stages) if split >= 4096 else None
 
 
 def _parts(room: float, split: int, most: int) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_codes import PLAIN, bits, coding, decode_pairs, load_scale
-from .rwkv7_triton_launch import tl, triton
+from .rwkv7_triton_launch import INTERPRETED, tl, triton
 from .rwkv7_triton_math import prefetch
 from .rwkv7_triton_step import IDENTITY, SQUARED_RELU, activate, find_group, options, pick, wait
 
@@ -17,6 +17,13 @@ FP16_MAX = tl.constexpr(65504.0)
 FP16_SQUARE_SCALE = 256.0  # fp16 holds the squared ReLU divided by this, so it has room for inputs up to 4,094.
 LINEAR = IDENTITY.value
 Product = tuple[Tensor, Matrix, int]  # input, weight, activation
+
+
+@triton.jit
+def _finish_products() -> None:
+    """Hopper's products read decoded weights from registers, which Triton 3.6 would overwrite while they still run."""
+    if tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -44,7 +51,11 @@ def _matmul_kernel(
     size, depth = pick(sizes, group), pick(depths, group)
     # The weights are the left operand, because Hopper's fastest product wants 64 rows there and as few as 8 columns.
     n = block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+    # A tensor's sizes are powers of two, so a tile of tokens may take two of them.
+    REST: tl.constexpr = BLOCK_M & (BLOCK_M - 1)
+    ms = (tl.program_id(0) * BLOCK_M + tl.arange(REST, BLOCK_M)[None, :],)
+    if REST > 0:
+        ms += (tl.program_id(0) * BLOCK_M + tl.arange(0, REST)[None, :],)
     steps = tl.cdiv(depth, BLOCK_K * PARTS)
     first = tl.program_id(2) * steps * BLOCK_K
     stride_n, stride_k = (1, size) if COLUMN_MAJOR else (depth, 1)
@@ -59,23 +70,31 @@ def _matmul_kernel(
         prefetch(weight + n_ahead * stride_n + (first + k_ahead) * stride_k, ahead)
     wait(PDL)
 
-    y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    ys = [tl.zeros((BLOCK_N, m.shape[1]), tl.float32) for m in ms]
     for step in range(steps):
+        if CODING != PLAIN and not INTERPRETED:
+            _finish_products()
         k = first + step * BLOCK_K + tl.arange(0, BLOCK_K)
         wanted = k < depth
         if active is not None and ACTIVATIONS[0] != SQUARED_RELU:
             wanted = tl.load(active + k, wanted, 0) != 0
         left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & wanted[None, :], 0)
-        right = tl.load(x + k[:, None] + m * depth, (k < depth)[:, None] & (m < tokens), 0.0)
-        y = tl.dot(decode_pairs(left, right, CODING), right, y)
-    if CODING != PLAIN:
-        y *= load_scale(pick(row_scales, group) + n, n < size, CODING)
-    y = activate(y, pick(ACTIVATIONS, group)) * scale
-    if ACTIVATIONS[0] == SQUARED_RELU and out.dtype.element_ty == tl.float16:
-        y = tl.where(y > FP16_MAX, FP16_MAX, y)
-    if active is not None and ACTIVATIONS[0] == SQUARED_RELU:
-        tl.store(active + n, tl.max((y != 0).to(tl.int32), 1, keep_dims=True), n < size)
-    tl.store(out + (tl.program_id(2) * tokens + m) * size + n, y, (m < tokens) & (n < size))
+        rights = [tl.load(x + k[:, None] + m * depth, (k < depth)[:, None] & (m < tokens), 0.0) for m in ms]
+        left, sums = decode_pairs(left, rights[0], CODING), ()
+        for i in tl.static_range(len(ms)):
+            sums += (tl.dot(left, rights[i], ys[i]),)
+        ys = sums
+
+    for i in tl.static_range(len(ms)):
+        y, m = ys[i], ms[i]
+        if CODING != PLAIN:
+            y *= load_scale(pick(row_scales, group) + n, n < size, CODING)
+        y = activate(y, pick(ACTIVATIONS, group)) * scale
+        if ACTIVATIONS[0] == SQUARED_RELU and out.dtype.element_ty == tl.float16:
+            y = tl.where(y > FP16_MAX, FP16_MAX, y)
+        if active is not None and ACTIVATIONS[0] == SQUARED_RELU:
+            tl.store(active + n, tl.max((y != 0).to(tl.int32), 1, keep_dims=True), n < size)
+        tl.store(out + (tl.program_id(2) * tokens + m) * size + n, y, (m < tokens) & (n < size))
 
 
 def project(

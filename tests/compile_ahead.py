@@ -25,6 +25,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from races import races
 
 import rwkv7
 from rwkv7.rwkv7_step_settings import Card
@@ -39,6 +40,7 @@ class Compiled(NamedTuple):
     shared: int  # bytes a program
     registers: int  # a thread
     spills: int  # bytes of stack a thread
+    races: list  # see `races.py`
     asm: dict  # "ttgir", "ptx", "cubin" and the other stages
 
 
@@ -133,9 +135,10 @@ def _describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return Compiled(kernel.name, kernel.metadata.shared, int(registers), int(stack), dict(kernel.asm))
+        options = ["-res-usage", "-sass"] if "wgmma" in kernel.asm["ptx"] else ["-res-usage"]
+        dump = subprocess.check_output([knobs.nvidia.cuobjdump.path, *options, file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump).groups()
+    return Compiled(kernel.name, kernel.metadata.shared, int(registers), int(stack), races(dump), dict(kernel.asm))
 
 
 @functools.cache

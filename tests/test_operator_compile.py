@@ -32,6 +32,7 @@ def test_kernels_fit(capability, dtype):
     for kernel in kernels:
         assert kernel.shared <= SHARED_MEMORY[capability]
         assert ("mma" in kernel.asm["ptx"]) == (capability >= 80)
+        assert kernel.races == []
         assert kernel.spills <= SPILLS[capability][kernel.name == "_gradient_kernel"]
 
 

@@ -70,7 +70,7 @@ def test_a_wide_model_at_each_size_of_product(device, kind, dtype, batch, length
 
 @pytest.mark.gpu
 @each_format
-@pytest.mark.parametrize(("batch", "length"), [(3, 20), (50, 2), (100, 3), (1, 600)])
+@pytest.mark.parametrize(("batch", "length"), [(3, 20), (50, 2), (150, 2), (1, 500), (1, 600)])
 def test_the_tiles_of_the_widest_models(device, kind, batch, length):
     shape = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 1}
     model = quantized_model(config(kind), device, torch.float16, **shape)
@@ -91,6 +91,19 @@ def test_every_code_reaches_the_tensor_cores_exactly(device, kind, dtype):
     for values in codes, codes.t().contiguous().t():
         (y,) = project([(x, Matrix(values, x.new_ones(len(codes), 1)), LINEAR)], launch)
         assert torch.equal(y.t().float(), codes.float())
+
+
+@pytest.mark.parametrize("tile", [48, 80])
+@pytest.mark.parametrize("tokens", [10, 100])
+def test_tiles_of_tokens_in_two_blocks(device, tile, tokens):
+    from rwkv7.matrix_rwkv7 import Matrix
+    from rwkv7.rwkv7_triton_matmul import LINEAR, project
+
+    x, codes = (torch.randint(-8, 8, (rows, 96), device=device).float() for rows in (tokens, 70))
+    matrix = Matrix(codes.to(torch.int8), torch.ones(70, 1, device=device))
+    launch = rwkv7_step_settings.Launch(4, 64, 32, tile, parts=2, stages=3)
+    (y,) = project([(x.half(), matrix, LINEAR)], launch, in_parts=True)
+    assert torch.equal(y.sum(0), x @ codes.t())
 
 
 @each_format

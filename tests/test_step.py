@@ -9,6 +9,7 @@ import pytest
 import torch
 from compile_ahead import SHARED_MEMORY, compile_ahead
 from helpers import decoder_of, error, random_ids, random_model, read, state_error
+from races import races
 
 from rwkv7 import Rwkv7Config, Rwkv7ForCausalLM, decoder_rwkv7, device_loop_rwkv7, rwkv7_step_settings
 from rwkv7.generation_rwkv7 import CACHE_NAME
@@ -240,4 +241,28 @@ def test_the_kernels_compile_and_fit_the_card(capability):
         kernel.name for kernel in kernels
     }
     assert [k.name for k in kernels if k.shared > SHARED_MEMORY[capability] or k.spills > 128] == []
+    assert [k.races for k in kernels if k.races] == []
     assert any("griddepcontrol" in kernel.asm["ptx"] for kernel in kernels) == (capability >= 90)
+
+
+def launch_coded_products():
+    from rwkv7.matrix_rwkv7 import Matrix
+    from rwkv7.rwkv7_triton_matmul import LINEAR, project
+
+    codes, scale = torch.empty(4096, 4096, dtype=torch.int8, device="meta"), torch.empty(4096, 1, device="meta")
+    for tokens, values in (16, codes), (256, codes.t()), (320, codes):
+        x = torch.empty(tokens, 4096, dtype=torch.float16, device="meta")
+        launch = rwkv7_step_settings.quantized_product(tokens, codes.shape, x.dtype, x.device)
+        project([(x, Matrix(values, scale), LINEAR)], launch)
+
+
+def test_decoded_weights_are_not_overwritten_while_hopper_multiplies_them():
+    kernels = compile_ahead(90, launch_coded_products)
+    assert [("wgmma.mma_async" in kernel.asm["ptx"], kernel.races) for kernel in kernels] == [(True, [])] * 3
+
+
+@pytest.mark.parametrize(("pending", "expected"), [(0, []), (1, ["0000: LDS.64 R10, [R2]"])])
+def test_a_race_is_found_across_the_end_of_a_loop(pending, expected):
+    loop = "LDS.64 R10, [R2]", "HGMMA R24, R8, gdesc[UR4], R24, gsb0", f"WARPGROUP.DEPBAR.LE gsb0, {pending:#x}"
+    listing = [f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate([*loop, "@P0 BRA 0x0", "EXIT"])]
+    assert races("\n".join(listing)) == expected

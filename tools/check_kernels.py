@@ -1,4 +1,4 @@
-"""Compiles every kernel that a card would select for the released models, and checks its shared memory and spills.
+"""Compiles every kernel that a card would select for the released models, and checks shared memory, spills and races.
 
     python tools/check_kernels.py --cards 75 86 --sizes 1.5B --jobs 4
 
@@ -29,7 +29,7 @@ from rwkv7.rwkv7_step_settings import CODED_TOKENS, SHORT_PROMPT
 SPILLS = 128  # bytes of stack a thread
 # These hold a chunk's tiles in registers. Outside Hopper a product's operands are there too, and some spill.
 CHUNK_SPILLS = {"_walk_kernel": 768, "_gradient_kernel": 1536}
-PROMPTS = (16, SHORT_PROMPT, 256, 512, CODED_TOKENS, 2048)  # tokens: one length for each tiling
+PROMPTS = (16, SHORT_PROMPT, 192, 256, 320, 384, 512, 640, 768, CODED_TOKENS, 2048)  # tokens, to meet each tiling
 STEPS = [(rows, 1) for rows in sorted({bucket(rows) for rows in range(1, 513)})] + [(1, 4), (4, MAX_STEP_TOKENS)]
 
 
@@ -100,6 +100,7 @@ def check(weights: str | None, work: str, size: str, dtype: str, card: int) -> t
             faults.append(f"{case}: {error!r}")
     builds = [Build(card, k.name, case, k.shared, k.registers, k.spills) for k in kernels]
     faults += [f"{case}: {b.kernel} shares {b.shared} bytes and spills {b.spills}" for b in builds if not b.fits]
+    faults += [f"{case}: {k.name} overwrites an operand in use, at {k.races[0]}" for k in kernels if k.races]
     print(*faults or [f"{case}: {len(builds)} kernels fit"], sep="\n", file=sys.stderr, flush=True)
     return builds, faults
 
