@@ -4,7 +4,6 @@ torchao's own multiplies int8 codes before it scales them, which overflows fp16,
 for the backward pass. So ours takes its place, under any adapter or hook that surrounds it.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -58,12 +57,10 @@ def _multiply(x: Tensor, matrix: Matrix, triton: bool) -> Tensor:
         return over_rows(x, lambda rows: scaled_product(matrix, rows, x.dtype))
     if not (triton and (launch := quantized_product(x.shape[:-1].numel(), matrix.values.shape, x.dtype, x.device))):
         return F.linear(x, _widen(matrix, x.dtype, triton))
-    from .rwkv7_triton_matmul import LINEAR, project
+    from .rwkv7_triton_matmul import LINEAR, project, sum_parts
 
     (y,) = project([(x, matrix, LINEAR)], launch, in_parts=launch.parts > 1)
-    if launch.parts > 1:  # `sum` is slow over so short an axis, and the last addition can round as well.
-        y = torch.add(functools.reduce(torch.add, y[:-1]), y[-1], out=x.new_empty(y.shape[1:]))
-    return y
+    return y if launch.parts == 1 else sum_parts(y, x.dtype)
 
 
 def _widen(matrix: Matrix, dtype: torch.dtype, triton: bool) -> Tensor:

@@ -147,7 +147,7 @@ def _matmul(tokens: int, coded: bool, card: Card, outputs: float, split: int = 0
     if programs() > card.processors and block_m == 128:
         block_n = 128
     crowd = 4 if coded and tokens <= 64 else 1  # While one program decodes its weights, others can load theirs.
-    parts = _parts(crowd * card.processors / programs(), split, 8 if crowd > 1 else 4)
+    parts = max(int(min(crowd * card.processors / programs(), split / 384, 8 if crowd > 1 else 4)), 1)
     while programs() * parts <= card.processors / 2 and block_m > 16:
         block_m //= 2
     memory = card.shared_memory * (0.85 if programs() * parts <= card.processors else 0.47)
@@ -165,7 +165,8 @@ def _large_coded_matmul(tokens: int, card: Card, outputs: float, split: int) -> 
         return outputs / 128 * -(-tokens // block_m)
 
     def parts(block_m: int) -> int:
-        return _parts(card.processors / programs(block_m), split, 4)
+        crowd = 2 if tokens <= 64 else 1
+        return max(int(min(crowd * card.processors / programs(block_m), split / 1024)), 1)
 
     def duration(block_m: int) -> float:
         """Decoding takes about as long as 32 more tokens would."""
@@ -175,15 +176,9 @@ def _large_coded_matmul(tokens: int, card: Card, outputs: float, split: int) -> 
         block_m = min((256, 192, 320) if card.capability == 90 else (256, 192), key=duration)  # Others would spill.
         return Launch(8, 128, 64, block_m, parts=parts(block_m), stages=4)
     block_m = _power_of_two(tokens, 16, 128)
-    stages = 3 if block_m == 128 else 4
     if outputs / 64 > card.processors:  # Two programs share a processor, and one multiplies while the other decodes.
-        return Launch(4, 64, 128, block_m, stages=stages)
-    return Launch(8, 128, 128, block_m, parts=parts(block_m), stages=stages) if split >= 4096 else None
-
-
-def _parts(room: float, split: int, most: int) -> int:
-    """How many programs share a sum, where the card has `room` for so many."""
-    return max(int(min(room, split / 384, most)), 1)
+        return Launch(4, 64, 128, block_m, stages=3 if block_m == 128 else 4)
+    return Launch(8, 128, 128, block_m, parts=parts(block_m), stages=3) if split >= 4096 else None
 
 
 def _time_mix(width: int, tokens: int, coded: bool, card: Card) -> TimeMix:

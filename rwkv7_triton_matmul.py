@@ -8,8 +8,8 @@ from torch import Tensor
 from .matrix_rwkv7 import Matrix
 from .rwkv7_step_settings import Launch
 from .rwkv7_triton_codes import PLAIN, bits, coding, decode_pairs, load_scale
-from .rwkv7_triton_launch import INTERPRETED, tl, triton
-from .rwkv7_triton_math import prefetch
+from .rwkv7_triton_launch import INTERPRETED, OPTIONS, tl, triton
+from .rwkv7_triton_math import load_residual, prefetch
 from .rwkv7_triton_step import IDENTITY, SQUARED_RELU, activate, find_group, options, pick, wait
 
 AHEAD = tl.constexpr(512)  # input channels of weights that are fetched while the kernel before still runs
@@ -51,9 +51,9 @@ def _matmul_kernel(
     size, depth = pick(sizes, group), pick(depths, group)
     # The weights are the left operand, because Hopper's fastest product wants 64 rows there and as few as 8 columns.
     n = block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    # A tensor's sizes are powers of two, so a tile of tokens may take two of them.
-    REST: tl.constexpr = BLOCK_M & (BLOCK_M - 1)
-    ms = (tl.program_id(0) * BLOCK_M + tl.arange(REST, BLOCK_M)[None, :],)
+    # A tensor's sizes are powers of two, so a tile of tokens may take two tensors.
+    REST: tl.constexpr = BLOCK_M & (BLOCK_M - 1)  # all but the lowest bit
+    ms: tl.tuple = (tl.program_id(0) * BLOCK_M + tl.arange(REST, BLOCK_M)[None, :],)
     if REST > 0:
         ms += (tl.program_id(0) * BLOCK_M + tl.arange(0, REST)[None, :],)
     steps = tl.cdiv(depth, BLOCK_K * PARTS)
@@ -80,7 +80,8 @@ def _matmul_kernel(
             wanted = tl.load(active + k, wanted, 0) != 0
         left = tl.load(weight + n * stride_n + k[None, :] * stride_k, (n < size) & wanted[None, :], 0)
         rights = [tl.load(x + k[:, None] + m * depth, (k < depth)[:, None] & (m < tokens), 0.0) for m in ms]
-        left, sums = decode_pairs(left, rights[0], CODING), ()
+        left = decode_pairs(left, rights[0], CODING)
+        sums: tl.tuple = ()
         for i in tl.static_range(len(ms)):
             sums += (tl.dot(left, rights[i], ys[i]),)
         ys = sums
@@ -139,3 +140,18 @@ def project(
         **options(launch),
     )
     return list(outs)
+
+
+@triton.jit
+def _sum_parts_kernel(
+    parts: tl.tensor, out: tl.tensor, size: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    cells = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + cells, load_residual(parts, parts + size, cells, cells < size, size, PARTS - 1), cells < size)
+
+
+def sum_parts(parts: Tensor, dtype: torch.dtype) -> Tensor:
+    """`parts.sum(0).to(dtype)`, which is slow over so short an axis."""
+    out, block = torch.empty_like(parts[0], dtype=dtype), 1024
+    _sum_parts_kernel[(triton.cdiv(out.numel(), block),)](parts, out, out.numel(), len(parts), block, **OPTIONS)
+    return out

@@ -97,13 +97,13 @@ def test_every_code_reaches_the_tensor_cores_exactly(device, kind, dtype):
 @pytest.mark.parametrize("tokens", [10, 100])
 def test_tiles_of_tokens_in_two_blocks(device, tile, tokens):
     from rwkv7.matrix_rwkv7 import Matrix
-    from rwkv7.rwkv7_triton_matmul import LINEAR, project
+    from rwkv7.rwkv7_triton_matmul import LINEAR, project, sum_parts
 
     x, codes = (torch.randint(-8, 8, (rows, 96), device=device).float() for rows in (tokens, 70))
     matrix = Matrix(codes.to(torch.int8), torch.ones(70, 1, device=device))
-    launch = rwkv7_step_settings.Launch(4, 64, 32, tile, parts=2, stages=3)
+    launch = rwkv7_step_settings.Launch(4, 64, 32, tile, parts=3, stages=3)
     (y,) = project([(x.half(), matrix, LINEAR)], launch, in_parts=True)
-    assert torch.equal(y.sum(0), x @ codes.t())
+    assert torch.equal(sum_parts(y, torch.float32), x @ codes.t())
 
 
 @each_format
